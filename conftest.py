@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 import pytest
 
@@ -23,3 +24,6 @@ def pytest_runtest_setup(item):
         if os.environ.get("PAGELOCKED_REQUIRE_GPU") == "1":
             pytest.fail(f"This run requires a GPU. {why_no_gpu()}", pytrace=False)
         pytest.skip(why_no_gpu())
+    if item.path.suffix == ".md":
+        for library in re.findall(r"^import (cupy|torch)\b", item.obj.code, re.MULTILINE):
+            pytest.importorskip(library)

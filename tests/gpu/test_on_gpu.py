@@ -2,24 +2,32 @@
 
 import os
 import re
-import resource
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from numba import cuda
+
+from pagelocked.project import Example
 
 pytestmark = pytest.mark.gpu
 
 ROOT = Path(__file__).parents[2]
+SCRIPTS = sorted(ROOT.glob("examples/*.py"))
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 
 
-def run(*arguments, env=None, **options):
+def run(*arguments, **options):
+    return run_program([sys.executable, *arguments], **options)
+
+
+def run_program(command, env=None, **options):
     return subprocess.run(
-        [sys.executable, *arguments],
+        command,
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
@@ -37,22 +45,31 @@ def ordinary_user():
         return {}
 
 
-def limit_locked_memory():
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
-
-
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_a_script_runs_alone_for_an_ordinary_user(script, ordinary_user):
+def run_alone(script, user):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o777)
-        shutil.copyfile(script, Path(folder, script.name))
-        done = run(
-            script.name,
-            cwd=folder,
-            env={"HOME": folder},
-            preexec_fn=limit_locked_memory,
-            **ordinary_user,
-        )
+        for file in [script, *Example(script).snippets]:
+            shutil.copyfile(file, Path(folder, file.name))
+        command = ["/bin/sh", "-c", 'ulimit -l 64 && exec "$0" "$1"', sys.executable, script.name]
+        return run_program(command, cwd=folder, env={"HOME": folder}, **user)
+
+
+@pytest.fixture(scope="module")
+def runs(ordinary_user):
+    """On a GPU that is nearly full, so that the scripts must shrink; then several fit at once."""
+    context = cuda.current_context()
+    spare = max(0, context.get_memory_info().free - 8 * 2**30)
+    ballast = cuda.device_array(0 if context.device.INTEGRATED else spare, "u1")
+    with ThreadPoolExecutor(3 if ballast.size else 1) as threads:
+        done = list(threads.map(lambda script: run_alone(script, ordinary_user), SCRIPTS))
+    del ballast
+    context.memory_manager.deallocations.clear()
+    return dict(zip(SCRIPTS, done, strict=True))
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_a_script_runs_alone_for_an_ordinary_user(script, runs):
+    done = runs[script]
     assert done.returncode == 0, done.stderr
     assert re.search(r"^array bytes: \d+$", done.stdout, re.MULTILINE)
     assert "Warning" not in done.stderr, done.stderr

@@ -1,0 +1,118 @@
+"""Allocate a pinned NumPy array quickly, at its exact size.
+
+From Pagelocked, MIT licence. Needs NumPy and cuda-bindings.
+"""
+
+import math
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike
+
+_HUGE_PAGE = 2 * 2**20
+_PIECE = 16 * 2**20  # what one thread touches at a time
+
+
+def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> np.ndarray:
+    """Like `np.empty`. The memory is freed with its last view, once the GPU is idle."""
+    shape, element = np.broadcast_shapes(shape), np.empty(1, dtype)
+    if element.dtype.hasobject:
+        raise TypeError("An array of Python objects cannot be used on a GPU.")
+    nbytes = math.prod(shape) * element.nbytes
+    if not nbytes:
+        return np.empty(shape, dtype)
+    with _using(_callers_context()):
+        mapping, offset = _map(nbytes)
+        memory = np.frombuffer(mapping, np.uint8, nbytes, offset)  # the base of every view
+        _touch(memory)
+        address = memory.ctypes.data
+        weakref.finalize(memory, _unpin, address, mapping).atexit = False
+        flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+        if error := driver.cuMemHostRegister(address, nbytes, flags)[0]:
+            del memory, mapping  # a kept traceback must not keep the pages
+            raise RuntimeError(
+                f"CUDA refused to pin {nbytes:,} bytes: {error.name}. "
+                "WSL and Windows limit pinned memory."
+            )
+    return np.ndarray(shape + element.shape[1:], element.dtype, memory)
+
+
+def _map(nbytes: int) -> tuple[mmap.mmap, int]:
+    """Private memory, and the offset in it at which huge pages start."""
+    try:
+        mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"Cannot allocate {nbytes:,} bytes: {error}") from error
+    offset = -np.frombuffer(mapping, np.uint8).ctypes.data % _HUGE_PAGE
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_NOHUGEPAGE)  # a huge last page would round the size up
+            mapping.madvise(mmap.MADV_HUGEPAGE, offset, nbytes - nbytes % _HUGE_PAGE)
+    return mapping, offset
+
+
+def _touch(memory: np.ndarray) -> None:
+    """Linux clears each page when it is first written. The driver would do that on one core."""
+    pieces = [memory[at : at + _PIECE : mmap.PAGESIZE] for at in range(0, memory.size, _PIECE)]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if len(pieces) > 1:
+        with ThreadPoolExecutor(min(cores, 16)) as threads:
+            list(threads.map(lambda piece: np.copyto(piece, 0), pieces))
+
+
+def _unpin(address: int, mapping: mmap.mmap) -> None:
+    """Holding `mapping` keeps the pages until this returns. It may run on any thread."""
+    owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    error, context = driver.cuPointerGetAttribute(owner, address)
+    if not error:  # else it was never pinned, its context is gone, or this is a forked child
+        _wait_for_gpus(context)
+        with _using(context):
+            driver.cuMemHostUnregister(address)
+
+
+def _wait_for_gpus(context: Any) -> None:
+    """Any of them may be copying. A failed kernel is left for its own caller to hear of."""
+    for each in [context, *_open_contexts()]:
+        with _using(each):
+            driver.cuCtxSynchronize()
+
+
+def _callers_context() -> Any:
+    """This thread's; else that of a GPU which the process already uses; else GPU 0's."""
+    error, context = driver.cuCtxGetCurrent()
+    if not error and int(context):
+        return context
+    error = driver.cuInit(0)[0]
+    if error == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError("CUDA cannot be used after fork: start the process with 'spawn'.")
+    _check((error,))
+    return (_open_contexts() or [_check(driver.cuDevicePrimaryCtxRetain(0))])[0]
+
+
+def _open_contexts() -> list[Any]:
+    gpus = range(_check(driver.cuDeviceGetCount()))
+    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
+    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+
+
+@contextmanager
+def _using(context: Any) -> Iterator[None]:
+    _check(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA reported {result[0].name}.")
+    return result[-1]

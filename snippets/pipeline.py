@@ -1,0 +1,144 @@
+"""Stream an array through a kernel, with uploads, kernels and downloads overlapped.
+
+From Pagelocked, MIT licence. Needs NumPy, cuda-bindings and numba-cuda.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+_CHUNK_BYTES = 16 * 2**20
+_SLOTS = 3  # one uploading, one in the kernel, one downloading
+
+
+def pipeline(
+    launch: Callable[[Any, Any, Any], object],
+    source: np.ndarray,
+    out: np.ndarray,
+    *,
+    chunk_bytes: int | None = None,
+) -> np.ndarray:
+    """Calls `launch(chunk_in, chunk_out, stream)` on each run of rows, and returns `out`, filled.
+
+    The chunks are numba device arrays. `launch` must queue its work on `stream`, a numba stream,
+    and write all of `chunk_out`. Kernels run in order. Copies overlap only from pinned memory.
+    """
+    _check_ends(source, out)
+    rows = _rows_per_chunk(source, out, _CHUNK_BYTES if chunk_bytes is None else chunk_bytes)
+    if len(source):
+        with _using(_callers_context()):
+            _run(launch, np.asarray(source), np.asarray(out), rows)
+    return out
+
+
+def _check_ends(source: np.ndarray, out: np.ndarray) -> None:
+    for name, array in [("source", source), ("out", out)]:
+        if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+            raise TypeError(f"`{name}` must be a NumPy array, not {type(array).__name__}.")
+        if array.dtype.hasobject:
+            raise TypeError("An array of Python objects cannot be used on a GPU.")
+        if not (array.ndim and array.flags["C_CONTIGUOUS"] and array.dtype.isnative):
+            raise ValueError(f"`{name}` must have rows, in C order and native byte order.")
+    source, out = np.asarray(source), np.asarray(out)
+    if len(source) != len(out):
+        raise ValueError(f"`source` has {len(source)} rows, and `out` has {len(out)}.")
+    if not out.flags.writeable:
+        raise ValueError("`out` is read-only.")
+    in_place = (source.ctypes.data, source.nbytes) == (out.ctypes.data, out.nbytes)
+    if np.may_share_memory(source, out) and not in_place:
+        raise ValueError("`source` and `out` overlap without being the same memory.")
+
+
+def _rows_per_chunk(source: np.ndarray, out: np.ndarray, chunk_bytes: int) -> int:
+    if operator.index(chunk_bytes) < 1:
+        raise ValueError(f"`chunk_bytes` must be at least 1, not {chunk_bytes}.")
+    row_bytes = max(source.nbytes, out.nbytes) // max(len(source), 1)
+    return max(1, min(len(source), int(chunk_bytes) // max(row_bytes, 1)))
+
+
+def _run(launch: Callable[..., object], source: np.ndarray, out: np.ndarray, rows: int) -> None:
+    from numba import cuda
+
+    starts = range(0, len(source), rows)
+    up, compute, down = cuda.stream(), cuda.stream(), cuda.stream()
+    with ExitStack() as cleanup:
+
+        def event() -> Any:
+            made = _check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            cleanup.callback(driver.cuEventDestroy, made)
+            return made
+
+        def hand_over(earlier: Any, later: Any) -> None:
+            _check(driver.cuEventRecord(baton, int(earlier)))
+            _check(driver.cuStreamWaitEvent(int(later), baton, 0))
+
+        baton = event()
+        slots = [
+            (*(cuda.device_array((rows, *a.shape[1:]), a.dtype) for a in (source, out)), event())
+            for _ in starts[:_SLOTS]
+        ]
+        _check(driver.cuCtxSynchronize())  # earlier work may still be using either end
+        try:
+            for index, start in enumerate(starts):
+                host_in, host_out = source[start : start + rows], out[start : start + rows]
+                chunk_in, chunk_out, emptied = slots[index % _SLOTS]
+                if len(host_in) < rows:
+                    chunk_in, chunk_out = chunk_in[: len(host_in)], chunk_out[: len(host_in)]
+                _check(driver.cuStreamWaitEvent(int(up), emptied, 0))
+                _queue_copy(_address(chunk_in), host_in.ctypes.data, host_in.nbytes, up)
+                hand_over(up, compute)
+                launch(chunk_in, chunk_out, compute)
+                hand_over(compute, down)
+                _queue_copy(host_out.ctypes.data, _address(chunk_out), host_out.nbytes, down)
+                _check(driver.cuEventRecord(emptied, int(down)))
+        finally:
+            finished = driver.cuCtxSynchronize()  # no copy may outlive the call, even on error
+        _check(finished)
+
+
+def _queue_copy(to: int, origin: int, nbytes: int, stream: Any) -> None:
+    result = driver.cuMemcpyAsync(to, origin, nbytes, int(stream)) if nbytes else (0,)
+    if result[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE:
+        raise RuntimeError("CUDA refused a copy: pin each array whole, or not at all.")
+    _check(result)
+
+
+def _address(chunk: Any) -> int:
+    return int(chunk.__cuda_array_interface__["data"][0])
+
+
+def _callers_context() -> Any:
+    """This thread's; else that of a GPU which the process already uses; else GPU 0's."""
+    error, context = driver.cuCtxGetCurrent()
+    if not error and int(context):
+        return context
+    error = driver.cuInit(0)[0]
+    if error == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError("CUDA cannot be used after fork: start the process with 'spawn'.")
+    _check((error,))
+    return (_open_contexts() or [_check(driver.cuDevicePrimaryCtxRetain(0))])[0]
+
+
+def _open_contexts() -> list[Any]:
+    gpus = range(_check(driver.cuDeviceGetCount()))
+    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
+    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+
+
+@contextmanager
+def _using(context: Any) -> Iterator[None]:
+    _check(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA reported {result[0].name}.")
+    return result[-1]

@@ -1,0 +1,115 @@
+"""Hand pinned memory to a kernel with no copy.
+
+From Pagelocked, MIT licence. Needs NumPy, cuda-bindings and numba-cuda.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+
+def device_view(array: np.ndarray) -> Any:
+    """A numba device array over the same memory, which it keeps alive. CuPy can wrap it too.
+
+    Synchronise before the CPU touches what a kernel uses.
+    """
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"Expected a NumPy array, not {type(array).__name__}.")
+    array = np.asarray(array)
+    if array.dtype.hasobject:
+        raise TypeError("An array of Python objects cannot be used on a GPU.")
+    if not (array.dtype.isnative and array.flags.aligned):
+        raise ValueError("A kernel needs aligned elements in native byte order: copy the array.")
+    if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
+        raise ValueError("A broadcast array cannot be viewed: view the array that it repeats.")
+    with _using(_callers_context()):
+        from numba import cuda
+
+        if not array.nbytes:
+            return cuda.device_array(array.shape, array.dtype)
+        start, stop = _span(array)
+        if not _pinned_between(start, stop):
+            raise ValueError("The array is not pinned: allocate it pinned, or pin it in place.")
+        # On some platforms a GPU sees registered memory at another address.
+        pointer = _check(driver.cuMemHostGetDevicePointer(array.ctypes.data, 0))
+        memory = cuda.MemoryPointer(cuda.current_context(), pointer, stop - start, owner=array)
+        return _view_class()(array.shape, array.strides, array.dtype, gpu_data=memory)
+
+
+@functools.cache
+def _view_class() -> Any:
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+    class PinnedView(DeviceNDArray):  # type: ignore[misc]
+        """Refuses to be used once unpinned: a kernel would fault, and ruin the whole context."""
+
+        @property
+        def __cuda_memory__(self) -> bool:  # numba asks this before every launch and copy
+            if self.size and not _pinned_between(*_span(self.gpu_data.owner)):
+                raise RuntimeError("This view's array is no longer pinned.")
+            return True
+
+        @property
+        def __cuda_array_interface__(self) -> Any:
+            return self.__cuda_memory__ and super().__cuda_array_interface__
+
+    return PinnedView
+
+
+def _span(array: np.ndarray) -> tuple[int, int]:
+    """The address of the lowest byte, and the one past the highest."""
+    reach = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(each for each in reach if each < 0)
+    return start, start + sum(map(abs, reach)) + array.itemsize
+
+
+def _pinned_between(start: int, stop: int) -> bool:
+    """The driver answers for one address, so walk from each pinned range to the next."""
+    names = [
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ]
+    while start < stop:
+        kind, first, size = _check(driver.cuPointerGetAttributes(len(names), names, start))
+        if kind != driver.CUmemorytype.CU_MEMORYTYPE_HOST or int(first) + size <= start:
+            return False
+        start = int(first) + size
+    return True
+
+
+def _callers_context() -> Any:
+    """This thread's; else that of a GPU which the process already uses; else GPU 0's."""
+    error, context = driver.cuCtxGetCurrent()
+    if not error and int(context):
+        return context
+    error = driver.cuInit(0)[0]
+    if error == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError("CUDA cannot be used after fork: start the process with 'spawn'.")
+    _check((error,))
+    return (_open_contexts() or [_check(driver.cuDevicePrimaryCtxRetain(0))])[0]
+
+
+def _open_contexts() -> list[Any]:
+    gpus = range(_check(driver.cuDeviceGetCount()))
+    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
+    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+
+
+@contextmanager
+def _using(context: Any) -> Iterator[None]:
+    _check(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA reported {result[0].name}.")
+    return result[-1]
