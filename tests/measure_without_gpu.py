@@ -13,7 +13,8 @@ from pagelocked.project import Example
 
 def probe(env, *arguments):
     gpu = f"Made-up GPU {env.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
-    return {"count": 3, "machine": msgspec.to_builtins(machine(gpu=gpu)), "versions": {}}
+    versions = {"driver": "<b>1.0"}
+    return {"count": 3, "machine": msgspec.to_builtins(machine(gpu=gpu)), "versions": versions}
 
 
 if __name__ == "__main__":

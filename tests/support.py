@@ -1,5 +1,6 @@
 """A one-question book with made-up results, and ways to run the product on it."""
 
+import ast
 import datetime
 import os
 import shutil
@@ -16,8 +17,10 @@ from pagelocked.record import FORMAT, Link, Machine, Measurement, Record, Run, T
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(ROOT.glob("examples/*.py"))
+SNIPPETS = sorted(ROOT.glob("snippets/*.py"))
 TWINS = sorted(ROOT.glob("examples/cuda/*.cu"))
 PAGE = "questions/demo.md"
+SNIPPET_PAGE = "snippets/speed-up.md"
 FASTER = {"says": "Fast beats slow.", "check": 'rate("fast") > 1.2 * rate("slow")'}
 BODY = """
 # Is it faster?
@@ -68,7 +71,7 @@ class Demo:
         self.root = root
         self.script, self.page = root / "examples/demo.py", root / "docs" / PAGE
         self.shipped = root / "results/h200.json"
-        for folder in ("docs/questions", "examples/cuda", "results"):
+        for folder in ("docs/questions", "examples/cuda", "snippets", "results"):
             (root / folder).mkdir(parents=True)
         shutil.copytree(ROOT / "docs/assets", root / "docs/assets")
         config = (ROOT / "mkdocs.yml").read_text()
@@ -95,6 +98,27 @@ class Demo:
         storage.save(Record(FORMAT, on or machine(), examples={"demo": result}), path)
         return path
 
+    def add_snippet(self, front=""):
+        """With its page and its GPU test, which no record has seen yet."""
+        snippet = self.root / "snippets/speed_up.py"
+        snippet.write_text("def speed_up():\n    return 2\n")
+        for folder in ("docs/snippets", "tests/gpu"):
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        body = "# Speed up\n\n## Verified on\n\n{{ verified_on() }}\n\n{{ listing() }}\n"
+        (self.root / "docs" / SNIPPET_PAGE).write_text(
+            f"---\ndescription: Fast.\n{front}---\n{body}"
+        )
+        (self.root / "tests/gpu/test_speed_up.py").write_text(
+            "import pytest\nfrom speed_up import speed_up\n"
+            "@pytest.mark.gpu\ndef test_it(): assert speed_up() == 2\n"
+        )
+        (self.root / "pytest.ini").write_text(
+            "[pytest]\naddopts = --codeblocks\nmarkers = gpu\npythonpath = snippets\n"
+        )
+        config = self.root / "mkdocs.yml"
+        config.write_text(config.read_text().replace(f"{PAGE}]", f"{PAGE}, {SNIPPET_PAGE}]"))
+        return snippet
+
     def mkdocs(self):
         return python("-m", "mkdocs", "build", "--strict", cwd=self.root)
 
@@ -117,6 +141,16 @@ def python(*arguments, cwd=ROOT, env=None, **options):
         timeout=300,
         **options,
     )
+
+
+def third_party_imports(file):
+    imported = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imported.add(node.module)
+    return {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
 
 
 def require(found, name):

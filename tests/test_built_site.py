@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, machine, made_up_run, require
 
 from pagelocked.checking.book import Book
-from pagelocked.fingerprint import fingerprint_cpp, fingerprint_python
+from pagelocked.fingerprint import fingerprint_cpp, fingerprint_python, including
 from pagelocked.project import Project
 
 BOOK = Book(Project(ROOT))
@@ -89,6 +89,27 @@ def test_the_code_on_a_page_is_the_code_that_was_measured(page, site, name):
     assert links == [(site / path.relative_to(ROOT)).as_uri() for path in files]
     assert [(site / path.relative_to(ROOT)).read_text() for path in files] == shown
     for standing in BOOK.shipped_results(name):
-        assert fingerprint_python(shown[0]) == standing.result.fingerprint
+        assert (
+            including(fingerprint_python(shown[0]), example.snippets) == standing.result.fingerprint
+        )
         if example.twin:
             assert fingerprint_cpp(shown[1]) == standing.result.twin.fingerprint
+
+
+@pytest.mark.parametrize("name", BOOK.snippets)
+def test_the_snippet_that_is_shown_and_downloaded_is_the_one_verified(page, site, name):
+    snippet = BOOK.snippets[name]
+    download = site / "snippets" / snippet.file.name
+    page.goto(f"{site.as_uri()}/{name.removesuffix('.md')}.html")
+    (shown,) = page.locator(".script pre > code").all_text_contents()
+    assert shown == snippet.file.read_text() == download.read_text()
+    links = page.locator("a[download]").evaluate_all("links => links.map(link => link.href)")
+    assert set(links) == {download.as_uri()}
+    page.locator(".script [data-md-type=copy]").wait_for()
+    passed = [
+        f"verified on {source.label}"
+        for source in BOOK.sources
+        if (tested := source.record.snippets.get(snippet.file.stem))
+        and (tested.outcome, tested.fingerprint) == ("passed", fingerprint_python(shown))
+    ]
+    assert page.locator(".chip.holds").all_text_contents() == passed

@@ -8,6 +8,7 @@ from pagelocked.checking.book import Book
 from pagelocked.checking.claims import Claim, Outcome, judge
 from pagelocked.checking.figures import Figures
 from pagelocked.project import Project
+from pagelocked.record import Run, Timing
 
 BOOK = Book(Project(ROOT))
 CLAIMS = [
@@ -96,3 +97,14 @@ def test_a_figure_is_the_median_of_the_processes_medians():
     for run, samples in zip(runs, ([1, 1, 9], [1, 2, 9], [8, 9, 9]), strict=True):
         run.timings[1].seconds = samples
     assert Figures(machine(), runs).seconds("fast") == 2  # pooled, it would be 8
+
+
+def test_a_speedup_is_over_the_fastest_rival_at_that_size():
+    seconds = {"ours": (1, 4, 9), "rival a": (3, 2), "rival b": (2, 8, 27), "other": (0.1, 0.1)}
+    timings = [Timing(s, x, x, [t]) for s, ts in seconds.items() for x, t in enumerate(ts, 1)]
+    figures = Figures(machine(), [Run({}, timings)])
+    assert [figures.fastest("rival *", x) for x in (1, 2, 3)] == ["rival b", "rival a", "rival b"]
+    assert figures.fastest("rival *") == "rival a"  # the largest size that all of them ran
+    assert [figures.speedup("ours", "rival *", x) for x in (1, 2, None)] == [2, 0.5, 3]
+    assert [figures.least_speedup("ours", "rival *", x) for x in (1, 3)] == [2, 0.5]
+    assert judge(Claim("", 'speedup("ours", "rivl *") > 1'), figures).outcome is Outcome.BROKEN

@@ -12,6 +12,7 @@ from support import ROOT, SCRIPTS, TWINS, require
 from pagelocked.measuring import twins
 from pagelocked.verifiable import GPU_BLOCK
 
+GPU_TESTS = sorted(ROOT.glob("tests/gpu/*.py"))
 SIGNATURES = {
     "async_copy_blocks.py:keep_busy": "void(int64)",
     "portability.py:read_last": "void(int64[::1], int64[::1])",
@@ -20,6 +21,19 @@ SIGNATURES = {
     "uva.md:add_one": "void(int32[::1])",
     "zero_copy_vs_copy.py:add_up": "void(float32[:, ::1], float64[::1], int64, int64)",
     "zero-copy-vs-copy.md:look_up": "void(float32[:, ::1], int64[::1], float32[:, ::1])",
+    "fast_upload.py:check_and_poison": "void(int32[::1], int32[::1], float64[::1])",
+    "slow_pinning.py:check_and_poison": "void(int64[::1], int64[::1], float64[::1])",
+    "pin_existing_array.py:check_and_poison": "void(int64[::1], int64[::1], float64[::1])",
+    "overlap_copy_and_compute.py:check_and_poison": "void(uint32[::1], uint32[::1], float64[::1])",
+    "overlap_copy_and_compute.py:scramble": "void(uint32[::1], uint32[::1], int64)",
+    "overlap-copy-and-compute.md:square": "void(float32[::1], float32[::1])",
+    "pinned_array_in_kernel.py:add_up": "void(int64[::1], int64[::1])",
+    "pinned-array-in-kernel.md:add_one": "void(int32[::1])",
+    "pipeline.md:negate": "void(float64[::1], float64[::1])",
+    "gpu_support.py:fill_late": "void(int32[::1], int64)",
+    "gpu_support.py:double": "void(int32[::1], int32[:])",
+    "test_pipeline.py:add_rows": "void(int16[:, ::1], int64[::1])",
+    "test_zero_copy.py:negate": "void(int32[:, :])",
 }
 
 # All that the Tegra twin may use of CUDA. Each of these is in CUDA 6.5.
@@ -38,7 +52,7 @@ cudaError_t cudaMallocManaged(void **, size_t, unsigned);
 
 def find_kernels():
     """Each kernel's name, with the source that defines it and runs nothing."""
-    sources = [(script.name, script.read_text()) for script in SCRIPTS]
+    sources = [(script.name, script.read_text()) for script in [*SCRIPTS, *GPU_TESTS]]
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         sources += [
             (page.name, textwrap.dedent(b["code"])) for b in GPU_BLOCK.finditer(page.read_text())
@@ -66,7 +80,7 @@ def test_a_kernel_compiles_to_machine_code(name, sm):
     from cuda.bindings import nvjitlink
     from numba import cuda
 
-    namespace = {"__name__": __name__}
+    namespace = {"__name__": __name__, "__file__": __file__}
     exec(KERNELS[name], namespace)
     kernel = namespace[name.partition(":")[2]]
     ptx = cuda.compile_ptx(kernel, SIGNATURES[name], cc=divmod(sm, 10))[0].encode()

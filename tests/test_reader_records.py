@@ -87,17 +87,17 @@ def test_an_unmeasured_page_has_a_banner_and_no_numbers(demo):
 
 
 def test_every_real_page_builds_unmeasured(tmp_path):
-    for part in ("docs", "examples", "results"):
+    for part in ("docs", "examples", "snippets", "results"):
         shutil.copytree(ROOT / part, tmp_path / part)
     shutil.copy(ROOT / "mkdocs.yml", tmp_path)
-    for page in tmp_path.glob("docs/questions/*.md"):
+    for page in [*tmp_path.glob("docs/questions/*.md"), *tmp_path.glob("docs/snippets/*.md")]:
         page.write_text(page.read_text().replace("---\n", "---\nstatus: unmeasured\n", 1))
     done = python("-m", "pagelocked", "build", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
 
 
 def build_the_real_site_for_a_small_machine(folder, on):
-    """It has little memory and no nvcc, and its user may not mlock."""
+    """It has little memory and no nvcc, CuPy, PyTorch or JAX, and its user may not mlock."""
     record = storage.load(ROOT / "results/h200.json")
     record.machine = on
     for result in record.examples.values():
@@ -109,6 +109,13 @@ def build_the_real_site_for_a_small_machine(folder, on):
     for run in record.examples["where_pinned_memory_lives"].runs:
         run.facts["mlock allowed"] = False
         run.timings = [timing for timing in run.timings if timing.series != "mlocked upload"]
+    peer = re.compile("CuPy|PyTorch|JAX|4 cores")
+    for run in [*record.examples["fast_upload"].runs, *record.examples["slow_download"].runs]:
+        run.facts = {name: run.facts[name] for name in run.facts if not peer.search(name)}
+        run.facts["array bytes"] = 2**26
+        for timing in run.timings:
+            timing.x = 2**26 if re.match(r"CPU|\d cores|first", timing.series) else timing.x
+        run.timings = [t for t in run.timings if t.x <= 2**26 and not peer.search(t.series)]
     storage.save(record, folder / "mine.json")
     done = python("-m", "pagelocked", "build", "--record", "mine.json", cwd=folder)
     assert done.returncode == 0, done.stdout

@@ -3,11 +3,12 @@
 import ast
 import re
 import runpy
-import sys
 from unittest.mock import Mock
 
 import pytest
-from support import ROOT, SCRIPTS, python
+from support import ROOT, SCRIPTS, python, third_party_imports
+
+from pagelocked.project import Example
 
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 
@@ -20,7 +21,9 @@ def test_all_scripts_end_with_the_same_footer():
     assert "measure()" in footers.pop()
 
 
-@pytest.mark.parametrize("helper", ["size_that_fits", "mapping_name"])
+@pytest.mark.parametrize(
+    "helper", ["size_that_fits", "mapping_name", "optional", "on_cores", "random_data"]
+)
 def test_a_helper_that_scripts_repeat_is_the_same_in_each(helper):
     functions = [node for script in SCRIPTS for node in ast.parse(script.read_text()).body]
     assert (
@@ -30,22 +33,23 @@ def test_a_helper_that_scripts_repeat_is_the_same_in_each(helper):
 
 @each_script
 def test_a_script_imports_only_what_its_reader_has(script):
-    imported = set()
-    for node in ast.walk(ast.parse(script.read_text())):
-        if isinstance(node, ast.Import):
-            imported |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            imported.add(node.module)
-    outside = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert outside <= {"numpy", "numba", "cuda"}
+    beside = {snippet.stem for snippet in Example(script).snippets}
+    assert third_party_imports(script) <= {"numpy", "numba", "cuda", *beside}
+    assert all(f"{name}.py" in ast.get_docstring(ast.parse(script.read_text())) for name in beside)
 
 
 @each_script
 def test_a_script_alone_refuses_the_simulator_in_one_line(script, tmp_path):
-    (tmp_path / script.name).write_text(script.read_text())
+    for file in [script, *Example(script).snippets]:
+        (tmp_path / file.name).write_text(file.read_text())
     done = python(script.name, cwd=tmp_path, env={"NUMBA_ENABLE_CUDASIM": "1"})
     assert done.returncode == 1
     assert done.stdout == "The simulator is on: unset NUMBA_ENABLE_CUDASIM.\n"
+
+
+def test_a_script_in_a_checkout_finds_its_snippet():
+    done = python("examples/is_it_pinned.py", env={"NUMBA_ENABLE_CUDASIM": "1"})
+    assert done.stdout.startswith("The simulator is on")
 
 
 @pytest.mark.parametrize(

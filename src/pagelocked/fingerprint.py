@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from pagelocked.errors import PagelockedError
@@ -30,6 +31,11 @@ def fingerprint_python(source: str) -> str:
     if module.body and _is_footer(module.body[-1]):
         module.body.pop()
     return _digest(_spell(module))
+
+
+def including(own: str, imported: Sequence[Path]) -> str:
+    """One fingerprint for a piece of code and the files that it imports."""
+    return _digest(" ".join([own, *map(fingerprint_file, imported)])) if imported else own
 
 
 def fingerprint_cpp(source: str) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagelocked.errors import PagelockedError, suggest
-from pagelocked.fingerprint import fingerprint_file
+from pagelocked.fingerprint import fingerprint_file, including
+from pagelocked.imports import files_imported_by
 from pagelocked.record import Measurement
 
 
@@ -22,17 +23,26 @@ class Example:
         twin = self.script.parent / "cuda" / f"{self.name}.cu"
         return twin if twin.is_file() else None
 
+    @property
+    def snippets(self) -> list[Path]:
+        return files_imported_by(self.script, [self.script.parents[1] / "snippets"])
+
+    @property
+    def fingerprint(self) -> str:
+        return including(fingerprint_file(self.script), self.snippets)
+
     def is_current(self, result: Measurement) -> bool:
-        """Did this very code, twin included, produce the result?"""
+        """Did this very code, snippets and twin included, produce the result?"""
         recorded = result.fingerprint, result.twin and result.twin.fingerprint
-        return recorded == (
-            fingerprint_file(self.script),
-            self.twin and fingerprint_file(self.twin),
-        )
+        return recorded == (self.fingerprint, self.twin and fingerprint_file(self.twin))
 
 
 def page_of(example_name: str) -> str:
     return f"questions/{example_name.replace('_', '-')}.md"
+
+
+def snippet_page(file: Path) -> str:
+    return f"snippets/{file.stem.replace('_', '-')}.md"
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,9 @@ class Project:
 
     def examples(self) -> dict[str, Example]:
         return {path.stem: Example(path) for path in sorted(self.root.glob("examples/*.py"))}
+
+    def snippets(self) -> list[Path]:
+        return sorted(self.root.glob("snippets/*.py"))
 
     def select(self, names: list[str]) -> list[Example]:
         """Examples by script name, page name or path; all of them when none is named."""

@@ -64,12 +64,13 @@ class Measurement(Result, kw_only=True):
 
 
 class Verification(Strict):
-    """The outcome of a GPU test or of a code block."""
+    """The outcome of a GPU test, of a code block, or of all of a snippet's tests."""
 
     outcome: Literal["passed", "failed", "skipped"]
     fingerprint: str
     date: datetime.date
     reason: str = ""
+    versions: dict[str, str] = {}
 
 
 class Link(Strict):
@@ -109,3 +110,4 @@ class Record(Strict):
     profile: Measurement | None = None
     examples: dict[str, Measurement] = {}
     tests: dict[str, Verification] = {}
+    snippets: dict[str, Verification] = {}

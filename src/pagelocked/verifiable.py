@@ -5,7 +5,8 @@ import textwrap
 from pathlib import Path
 
 from pagelocked.errors import PagelockedError
-from pagelocked.fingerprint import fingerprint_file, fingerprint_python
+from pagelocked.fingerprint import fingerprint_file, fingerprint_python, including
+from pagelocked.imports import files_imported_by, imported_files
 from pagelocked.record import Record
 
 GPU_BLOCK = re.compile(
@@ -23,16 +24,32 @@ def block_id(file: str, code: str) -> str:
 
 
 def verifiable(root: Path) -> dict[str, str]:
-    """Fingerprints of what must run on a GPU: test files by path, and code blocks by id."""
+    """Fingerprints of what must run on a GPU: test files by path, and code blocks by id.
+
+    Each covers the snippets and test helpers that it imports.
+    """
+    folders = [root / "tests/gpu", root / "snippets"]
     found = {
-        path.relative_to(root).as_posix(): fingerprint_file(path)
+        path.relative_to(root).as_posix(): including(
+            fingerprint_file(path), files_imported_by(path, folders)
+        )
         for path in sorted(root.glob("tests/gpu/test_*.py"))
     }
     for path in [*root.glob("README.md"), *sorted(root.glob("docs/**/*.md"))]:
         for match in GPU_BLOCK.finditer(path.read_text(encoding="utf-8-sig")):
             name = block_id(path.relative_to(root).as_posix(), match["code"])
-            found[name] = name.rpartition("::")[2]
+            imported = imported_files(textwrap.dedent(match["code"]), name, folders)
+            found[name] = including(name.rpartition("::")[2], imported)
     return found
+
+
+def tests_of(snippet: Path) -> list[str]:
+    """The files whose passing verifies it: `test_<name>.py` and `test_<name>_*.py`."""
+    root, name = snippet.parents[1], snippet.stem
+    files = [*root.glob(f"tests/gpu/test_{name}.py"), *root.glob(f"tests/gpu/test_{name}_*.py")]
+    folders = [root / "tests/gpu", snippet.parent]
+    users = [file for file in files if snippet in files_imported_by(file, folders)]
+    return sorted(file.relative_to(root).as_posix() for file in users)
 
 
 def owner(test_id: str) -> str:

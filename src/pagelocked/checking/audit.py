@@ -7,7 +7,7 @@ from enum import Enum
 from pagelocked.checking.book import Book, Source, Standing, State
 from pagelocked.checking.claims import Outcome, misspellings
 from pagelocked.checking.questions import Question
-from pagelocked.verifiable import owner, unverified, verifiable
+from pagelocked.verifiable import owner, unverified
 
 
 class Severity(Enum):
@@ -31,6 +31,15 @@ def audit_pages(book: Book) -> Iterator[Finding]:
     for question in book.questions.values():
         for message in _page_faults(question, book.shipped_results(question.page)):
             yield Finding(Severity.ERROR, question.page, message)
+    shipped = [source.record for source in book.sources if source.shipped]
+    for snippet in book.snippets.values():
+        if not snippet.unmeasured and not any(map(snippet.is_verified, shipped)):
+            message = (
+                f"no shipped record has verified snippets/{snippet.file.name} as it stands. On a "
+                "GPU, run `pagelocked measure --stale --tests --out results/<machine>.json`, or "
+                "mark the page `status: unmeasured`."
+            )
+            yield Finding(Severity.ERROR, snippet.page, message)
 
 
 def _page_faults(question: Question, results: list[Standing]) -> Iterator[str]:
@@ -66,7 +75,11 @@ def audit_record(book: Book, source: Source) -> Iterator[Finding]:
         yield Finding(Severity.OUTDATED, name, "the profile is not measured.")
     elif profile.failure:
         yield Finding(Severity.ERROR, name, f"the profile failed: {profile.failure}")
-    current = verifiable(book.project.root)
+    for snippet in book.snippets.values():
+        if not snippet.is_verified(source.record):
+            why = "marked `status: unmeasured`" if snippet.unmeasured else f"not verified in {name}"
+            yield Finding(Severity.OUTDATED, snippet.page, f"the snippet is {why}.")
+    current = book.verifiable
     for test_id, test in source.record.tests.items():
         if test.outcome == "failed" and test.fingerprint == current.get(owner(test_id)):
             yield Finding(Severity.ERROR, test_id, f"failed in {name}: {test.reason}")

@@ -11,8 +11,10 @@ from pagelocked import storage
 from pagelocked.checking.claims import Claim, Verdict, judge
 from pagelocked.checking.figures import Figures
 from pagelocked.checking.questions import Question, load_questions
+from pagelocked.checking.snippets import load_snippets
 from pagelocked.project import Project
 from pagelocked.record import Measurement, Record
+from pagelocked.verifiable import verifiable
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,8 @@ class Book:
     def __init__(self, project: Project, given: Sequence[Path] = ()) -> None:
         self.project = project
         self.questions = load_questions(project)
+        self.snippets = load_snippets(project)
+        self.verifiable = verifiable(project.root)
         self.sources = _load_sources(project.shipped_records(), given)
         self.standings = {
             page: [_stand(question, source) for source in self.sources]

@@ -1,5 +1,6 @@
 """A page's claims, and what one machine's figures say of them."""
 
+import fnmatch
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -91,9 +92,11 @@ def misspellings(claim: Claim, recorded: set[str] | None) -> Iterator[str]:
         for call in tree.find_all(nodes.Call):
             first = call.args[0] if call.args else None
             function = _last_word(call.node)
-            looks_up = function in FUNCTIONS and function != "has" and recorded is not None
-            if looks_up and isinstance(first, nodes.Const) and first.value not in (recorded or ()):
-                hint = suggest(str(first.value), recorded or ())
+            if function not in FUNCTIONS or function == "has" or not isinstance(first, nodes.Const):
+                continue
+            patterned = function == "fastest" and fnmatch.filter(recorded or (), str(first.value))
+            if recorded is not None and first.value not in recorded and not patterned:
+                hint = suggest(str(first.value), recorded)
                 yield f"{first.value!r} is missing from every shipped result. {hint}"
 
 

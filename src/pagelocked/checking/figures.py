@@ -1,6 +1,7 @@
 """The numbers in one result, as claims and pages ask for them."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from statistics import median, quantiles
 from typing import Any
 
@@ -8,7 +9,7 @@ from pagelocked import units
 from pagelocked.errors import PagelockedError, suggest
 from pagelocked.record import Machine, Run, Scalar, Timing
 
-FUNCTIONS = ("rate", "seconds", "xs", "fact", "has")
+FUNCTIONS = ("rate", "seconds", "xs", "fact", "has", "fastest", "speedup", "least_speedup")
 CONSTANTS = {"KiB": units.KiB, "MiB": units.MiB, "GiB": units.GiB}
 
 
@@ -87,6 +88,29 @@ class Figures:
         rate = timing.bytes / self.seconds(series, x)
         self.readings.timings[self._title(series, timing.x)] = units.gbps(rate)
         return rate
+
+    def fastest(self, pattern: str, x: float | None = None) -> str:
+        """The quickest of the series whose names match, with `*` for any text, at one x."""
+        timings = [t for run in self.runs for t in run.timings if fnmatchcase(t.series, pattern)]
+        at = min((self.xs(t.series)[-1] for t in timings), default=0) if x is None else x
+        names = sorted({timing.series for timing in timings if timing.x == at})
+        self._require(pattern, bool(names), "series")
+        unread = Figures(self.machine, self.runs)  # the losers are not worth reporting
+        return min(names, key=lambda name: unread.seconds(name, at))
+
+    def speedup(self, series: str, rivals: str, x: float | None = None) -> float:
+        """How many times faster the series is than the fastest of its rivals."""
+        x = self.xs(series)[-1] if x is None else x
+        return self.seconds(self.fastest(rivals, x), x) / self.seconds(series, x)
+
+    def least_speedup(self, series: str, rivals: str, up_to: float = float("inf")) -> float:
+        """The same, at the x where it is smallest."""
+        xs = [x for x in self.xs(series) if x <= up_to]
+        self._require(series, bool(xs), "series")
+        unread = Figures(self.machine, self.runs)
+        return self.speedup(
+            series, rivals, min(xs, key=lambda x: unread.speedup(series, rivals, x))
+        )
 
     def spread(self, series: str, x: float | None = None) -> tuple[float, float]:
         """The middle half of all samples, as multiples of `seconds`."""

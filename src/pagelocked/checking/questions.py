@@ -1,14 +1,13 @@
 """The question pages, each paired with its script."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-import yaml
 
 from pagelocked.checking.claims import Claim
+from pagelocked.checking.front_matter import read_page
 from pagelocked.errors import PagelockedError
 from pagelocked.project import Example, Project, page_of
 
@@ -49,18 +48,11 @@ def _read(path: Path, examples: dict[str, Example]) -> Question:
     page, name = f"questions/{path.name}", path.stem.replace("-", "_")
     if name not in examples:
         raise PagelockedError(f"{page} has no script: examples/{name}.py is missing.")
-    parts = re.fullmatch(r"---\n(.*?)\n---\n(.*)", path.read_text("utf-8-sig"), re.DOTALL)
-    title = parts and re.search(r"^# (.+)", parts[2], re.MULTILINE)
-    if not parts or not title:
-        raise PagelockedError(f"{page} needs front matter with its claims, then a `# ` title.")
-    try:
-        front = msgspec.convert(yaml.safe_load(parts[1]), FrontMatter)
-    except (yaml.YAMLError, msgspec.ValidationError) as error:
-        raise PagelockedError(f"{page}, front matter: {' '.join(str(error).split())}") from error
+    front, title, markdown = read_page(path, FrontMatter)
     if front.example != name or page != page_of(name):
         raise PagelockedError(
             f"{page} names the example {front.example!r}, whose page is {page_of(front.example)}."
         )
     unmeasured = front.status == "unmeasured"
     claims = tuple(front.claims)
-    return Question(page, title[1], front.description, examples[name], claims, unmeasured, parts[2])
+    return Question(page, title, front.description, examples[name], claims, unmeasured, markdown)

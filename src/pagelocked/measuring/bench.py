@@ -43,7 +43,7 @@ class Bench:
         self, example: Example, limit: float, on_process: Callable[[], None]
     ) -> Measurement:
         """Script and twin take turns, so that a drifting machine affects both alike."""
-        script = Trial(fingerprint_file(example.script))
+        script = Trial(example.fingerprint)
         twin = Trial(fingerprint_file(example.twin)) if example.twin else None
         versions = dict(self.versions)
         worker = [sys.executable, "-B", "-m", "pagelocked.measuring.worker", str(example.script)]

@@ -15,6 +15,7 @@ LINK_FIELDS = {
     "max_generation": "pcie.link.gen.max",
     "max_width": "pcie.link.width.max",
 }
+PEERS = {"cupy": ["cupy", "cupy-cuda12x", "cupy-cuda13x"], "torch": ["torch"], "jax": ["jax"]}
 
 
 def ask_under_load(uuid: str, fields: list[str]) -> dict[str, str]:
@@ -69,6 +70,11 @@ def describe() -> dict[str, Any]:
             "driver CUDA": f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
             "python": platform.python_version(),
             **{package: readiness.installed(package) for package in packages},
+            **{
+                name: version
+                for name, distributions in PEERS.items()
+                for version in filter(None, map(readiness.installed, distributions))
+            },
         },
     }
 

@@ -11,11 +11,10 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 from pagelocked import storage, terminal
 from pagelocked.errors import PagelockedError
-from pagelocked.measuring import gpu_tests
+from pagelocked.measuring import gpu_tests, verification
 from pagelocked.measuring.bench import PROCESSES, Bench
 from pagelocked.project import Example, Project
 from pagelocked.record import FORMAT, Machine, Measurement, Record
-from pagelocked.verifiable import owner, unverified, verifiable
 
 PROFILE = Example(Path(__file__).with_name("machine_profile.py"))
 
@@ -60,7 +59,7 @@ def measure(project: Project, request: Request) -> bool:
             storage.save(record, path)
         if request.tests:
             progress.update(task, description="GPU tests and code blocks")
-            passed.append(_verify(bench, project, record, request.stale))
+            passed.append(verification.verify(bench, project, record, request.stale))
             storage.save(record, path)
     terminal.say(f"Saved {path} after {time.monotonic() - start:.0f} s.")
     return all(passed)
@@ -109,19 +108,3 @@ def _measure_one(
     line = f"{example.name:28} {time.monotonic() - start:4.0f} s  {status}"
     terminal.say(line, "red" if result.failure else "")
     return not result.failure
-
-
-def _verify(bench: Bench, project: Project, record: Record, only_stale: bool) -> bool:
-    current = verifiable(project.root)
-    names = unverified(current, record) if only_stale else list(current)
-    results = gpu_tests.run(project.root, bench.env, names) if names else {}
-    kept = current.keys() - {owner(name) for name in results}
-    record.tests = {name: test for name, test in record.tests.items() if owner(name) in kept}
-    record.tests |= results
-    for name, test in results.items():
-        if test.outcome != "passed":
-            terminal.say(f"{name} {test.outcome}: {test.reason}", "red")
-    outcomes = [test.outcome for test in results.values()]
-    summary = f"{outcomes.count('passed')} of {len(outcomes)} passed" if names else "up to date"
-    terminal.say(f"GPU tests and code blocks: {summary}")
-    return "failed" not in outcomes

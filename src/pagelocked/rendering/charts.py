@@ -114,6 +114,25 @@ def bars(
         return _svg(axes, f"{scale.title}: {'; '.join(label for label, _, _ in rows)}")
 
 
+def timeline(lanes: dict[str, list[tuple[float, float]]], scale: Scale) -> str:
+    """Each lane is a row of spans. The nth span of every lane has the same colour and number."""
+    with matplotlib.rc_context(STYLE):
+        axes = _axes(0.6 + 0.5 * len(lanes), left=0.12)
+        for row, (label, spans) in enumerate(lanes.items()):
+            axes.annotate(label, (0, row - 0.27), (4, 0), textcoords="offset points")
+            for index, (start, end) in enumerate(spans):
+                colour = COLOURS[index % 2]
+                axes.barh(row, end - start, 0.4, start, color=(colour, 0.25), edgecolor=colour)
+                axes.annotate(str(index + 1), ((start + end) / 2, row), ha="center", va="center")
+        reach = max(end for spans in lanes.values() for _, end in spans)
+        axes.set(
+            xlim=(0, 1.03 * reach), ylim=(len(lanes) - 0.6, -0.75), yticks=[], xlabel=scale.title
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: scale.label(value)))
+        return _svg(axes, f"Timeline of each chunk: {', '.join(lanes)}")
+
+
 def _thin(ticks: list[float]) -> list[float]:
     """At most six, evenly spaced, and with both ends where that is possible."""
     gaps = len(ticks) - 1

@@ -1,11 +1,12 @@
 """One machine's figures as a page shows them: the `m` of `{% call(m) per_machine() %}`."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal
 
 from pagelocked import units
-from pagelocked.checking.figures import Figures
+from pagelocked.checking.figures import Figures, MissingNumberError
 from pagelocked.errors import PagelockedError
 from pagelocked.rendering import charts, markup
 from pagelocked.rendering.charts import Point, Scale
@@ -70,6 +71,62 @@ class Evidence:
         xs = sorted({at for column in cells for at in column})
         rows = ([_X_LABELS[x](at), *(column.get(at, "") for column in cells)] for at in xs)
         return markup.table([x_title, *points], rows)
+
+    def against(self, series: str, title: str, rivals: Mapping[str, str]) -> str:
+        """At each size: its time, and its speed as a multiple of each column's fastest rival's."""
+        figures = self._figures
+
+        def ratio(pattern: str, x: float) -> str:
+            try:
+                winner = figures.fastest(pattern, x)
+            except MissingNumberError:
+                return "not run"
+            who = f" ({winner.rpartition(', ')[2]})" if "*" in pattern else ""
+            return units.times(figures.speedup(series, pattern, x)) + who
+
+        rows = (
+            [units.size(x), self.cell(series, x), *(ratio(each, x) for each in rivals.values())]
+            for x in figures.xs(series)
+        )
+        return markup.table(["Size", title, *rivals], rows)
+
+    def price(self, series: Selection, at: float) -> str:
+        """Beside each speed, the series "CPU time, <name>" and "<N> cores, <name>"."""
+        figures, names = (
+            self._figures,
+            {label: name for label, (_, name) in self._select(series).items()},
+        )
+        limits = sorted(
+            {int(m[1]) for s in figures.known() if (m := re.match(r"(\d+) cores, ", s))}
+        )
+        rows = (
+            [
+                label,
+                units.duration(figures.seconds(f"CPU time, {name}", at)),
+                *(units.gbps(figures.rate(f"{cores} cores, {name}", at)) for cores in limits),
+                units.gbps(figures.rate(name, at)),
+            ]
+            for label, name in names.items()
+        )
+        cores = [f"{count} cores" for count in [*limits, figures.machine.cores]]
+        return markup.table(["Way", "CPU time", *cores], rows)
+
+    def timeline(self, stages: Sequence[str], caption: str) -> str:
+        """From the series "<stage> starts" and "<stage> ends", whose x numbers the pieces."""
+        seconds = self._figures.seconds
+        spans = {
+            stage: [
+                (seconds(f"{stage} starts", x), seconds(f"{stage} ends", x))
+                for x in self._figures.xs(f"{stage} starts")
+            ]
+            for stage in stages
+        }
+        rows = (
+            [index, *(" to ".join(units.duration(at, 3) for at in span) for span in row)]
+            for index, row in enumerate(zip(*spans.values(), strict=True), 1)
+        )
+        numbers = markup.folded("The numbers", markup.table(["Chunk", *stages], rows))
+        return _figure(charts.timeline(spans, _scale("seconds", log=False)), caption) + numbers
 
     def cell(self, series: str, at: float | None = None, y: Quantity = "seconds") -> str:
         """One figure with its spread, for a table that the page lays out itself."""

@@ -7,7 +7,7 @@ from pagelocked.record import Machine
 from pagelocked.rendering import markup
 from pagelocked.rendering.evidence import Evidence
 from pagelocked.rendering.markup import text
-from pagelocked.verifiable import unverified, verifiable
+from pagelocked.verifiable import unverified
 
 COPIES = ["pinned upload", "pinned download", "pageable upload", "pageable download", "memcpy"]
 COSTS = ["allocate pinned", "free pinned", "register", "unregister"]
@@ -84,9 +84,13 @@ def _results(book: Book, source: Source) -> str:
 
 
 def _tests(book: Book, source: Source) -> str:
-    blocks = {name: code for name, code in verifiable(book.project.root).items() if "::" in name}
+    blocks = {name: code for name, code in book.verifiable.items() if "::" in name}
     passed = len(blocks) - len(unverified(blocks, source.record))
-    return f"Of the {len(blocks)} short code blocks that need a GPU, {passed} have passed here."
+    verified = sum(snippet.is_verified(source.record) for snippet in book.snippets.values())
+    return (
+        f"Passed on this GPU: {passed} of the {len(blocks)} short code blocks, and the tests of "
+        f"{verified} of the {len(book.snippets)} snippets."
+    )
 
 
 def _software(source: Source) -> str:

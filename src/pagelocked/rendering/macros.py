@@ -55,8 +55,7 @@ def on_post_page_macros(env: Any) -> None:
         for included in re.findall(r'--8<-- "([^":]+)', markdown):
             if not (pages.book.project.root / included).is_file():
                 raise PagelockedError(f"the included file {included} is missing")
-        if page in pages.book.questions:
-            heading = pages.heading(page)
+        if heading := pages.heading(page):
             markdown = re.sub(r"(?m)^# .+", lambda title: title[0] + heading, markdown, count=1)
     except EVALUATION_ERRORS as error:
         raise PluginError(f"{page}: {printable(str(error))}") from error
@@ -79,6 +78,7 @@ def _jinja() -> SandboxedEnvironment:
         comment_end_string="##}",
     )
     jinja.filters.update({format.__name__: _sparing_placeholders(format) for format in FILTERS})
+    jinja.globals["code"] = markup.code
     return jinja
 
 

@@ -23,6 +23,10 @@ def text(value: object) -> Safe:
     )
 
 
+def code(value: object) -> Safe:
+    return Safe(f"<code>{text(value)}</code>")
+
+
 def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> Safe:
     """Each row's first cell is its heading."""
     head = "".join(f'<th scope="col">{text(heading)}</th>' for heading in headings)

@@ -12,7 +12,7 @@ from pagelocked.checking.claims import EVALUATION_ERRORS, Outcome
 from pagelocked.checking.figures import CONSTANTS, FUNCTIONS
 from pagelocked.checking.questions import Question
 from pagelocked.errors import PagelockedError, suggest
-from pagelocked.rendering import machines, markup, sections
+from pagelocked.rendering import machines, markup, sections, snippets
 from pagelocked.rendering.evidence import Evidence
 from pagelocked.rendering.placeholder import Unmeasured
 
@@ -22,23 +22,33 @@ log = logging.getLogger("mkdocs.plugins.pagelocked")
 class Pages:
     def __init__(self, book: Book, jinja: Environment, navigation: str) -> None:
         self.book, self.jinja = book, jinja
-        self.questions = sorted(book.questions.values(), key=lambda q: navigation.find(q.page))
+        self._place = lambda each: navigation.find(each.page)
+        self.questions = sorted(book.questions.values(), key=self._place)
         self.lead = functools.cache(self._choose_lead)
 
     def names(self, page: str) -> dict[str, Any]:
         names = {
             **CONSTANTS,
             "questions": self.questions,
+            "snippets": sorted(self.book.snippets.values(), key=self._place),
+            "verified": lambda snippet: snippets.chips(snippet, self.book),
             "lead": self._lead_of,
             "per_machine": functools.partial(self._per_machine, page),
             "machine_page": self._machine_page,
         }
         if question := self.book.questions.get(page):
             names |= self._question_names(question, self.lead(page))
+        if snippet := self.book.snippets.get(page):
+            names["verified_on"] = lambda: snippets.verified_on(snippet, self.book)
+            names["listing"] = lambda: snippets.listing(snippet)
         return names
 
     def heading(self, page: str) -> str:
-        """What goes between a question and its answer."""
+        """What goes between a page's title and its text."""
+        if snippet := self.book.snippets.get(page):
+            return snippets.badge(snippet, self.book)
+        if page not in self.book.questions:
+            return ""
         lead, first = self.lead(page), self.book.standings[page][:1]
         outvoted = [each for each in first if lead and each is not lead and not each.source.shipped]
         return "".join([sections.byline(lead), *map(sections.reader_box, outvoted)])

@@ -26,10 +26,11 @@ class GeneratedFiles(BasePlugin):  # type: ignore[no-untyped-call]
             )
             entries.append({title: f"{name}.md"})
         config.nav = [*(config.nav or []), {"Machines": entries}]
-        for example in book.project.examples().values():
-            for path in filter(None, [example.script, example.twin]):
-                name = path.relative_to(book.project.root).as_posix()
-                files.append(File.generated(config, name, content=path.read_bytes()))
+        examples = book.project.examples().values()
+        scripts = [path for each in examples for path in (each.script, each.twin) if path]
+        for path in [*scripts, *book.project.snippets()]:
+            name = path.relative_to(book.project.root).as_posix()
+            files.append(File.generated(config, name, content=path.read_bytes()))
         return files
 
     @event_priority(-200)  # after the search index is written

@@ -7,6 +7,7 @@ from pagelocked.checking.book import Book, Source, Standing, State
 from pagelocked.checking.claims import Claim, Outcome
 from pagelocked.checking.questions import Question
 from pagelocked.fingerprint import fingerprint_file
+from pagelocked.project import snippet_page
 from pagelocked.rendering import markup
 from pagelocked.rendering.markup import text
 from pagelocked.verifiable import GPU_BLOCK, block_id, unverified
@@ -79,24 +80,27 @@ def _chip(standing: Standing, claim: Claim) -> str:
 
 def script(question: Question) -> str:
     example = question.example
-    files = [("Python", "python", example.script, f"examples/{example.script.name}")]
-    if example.twin:
-        files.append(("CUDA C++", "cuda", example.twin, f"examples/cuda/{example.twin.name}"))
-    listings = [
-        (
-            label,
-            f'```{{ .{syntax} .script title="{path.name}" }}\n--8<-- "{name}"\n```\n\n'
-            f'[Download {text(path.name)}](../{name}){{ download="{path.name}" }} · '
-            f"fingerprint `{fingerprint_file(path)}`\n{{ .byline }}",
-        )
-        for label, syntax, path, name in files
-    ]
-    return markup.tabs(listings) if example.twin else markup.block(listings[0][1])
+    python = listing("python", f"examples/{example.script.name}", example.fingerprint)
+    if beside := [f"[{text(path.name)}](../{snippet_page(path)})" for path in example.snippets]:
+        python = f"It needs {' and '.join(beside)} in the same folder.\n\n{python}"
+    if not example.twin:
+        return markup.block(python)
+    twin = listing("cuda", f"examples/cuda/{example.twin.name}", fingerprint_file(example.twin))
+    return markup.tabs([("Python", python), ("CUDA C++", twin)])
+
+
+def listing(syntax: str, path: str, fingerprint: str) -> str:
+    name = path.rpartition("/")[2]
+    return (
+        f'```{{ .{syntax} .script title="{name}" }}\n--8<-- "{path}"\n```\n\n'
+        f'[Download {text(name)}](../{path}){{ download="{name}" }} · '
+        f"fingerprint `{fingerprint}`\n{{ .byline }}"
+    )
 
 
 def note_where_blocks_ran(markdown: str, page: str, book: Book) -> str:
     def passed(source: Source, name: str) -> bool:
-        return not unverified({name: name.rpartition("::")[2]}, source.record)
+        return not unverified({name: book.verifiable[name]}, source.record)
 
     def annotate(block: re.Match[str]) -> str:
         name = block_id(f"docs/{page}", block["code"])

@@ -1,0 +1,38 @@
+"""Which of the book's own files a piece of Python imports."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+
+from pagelocked.errors import PagelockedError
+
+
+def files_imported_by(path: Path, folders: Sequence[Path]) -> list[Path]:
+    return imported_files(path.read_bytes(), path.name, folders)
+
+
+def imported_files(source: str | bytes, title: str, folders: Sequence[Path]) -> list[Path]:
+    """Directly or through one another, sorted by name."""
+    found: dict[str, Path] = {}
+    waiting = _imported_names(source, title)
+    while waiting:
+        name = waiting.pop()
+        for path in (folder / f"{name}.py" for folder in folders):
+            if name not in found and path.is_file():
+                found[name] = path
+                waiting |= _imported_names(path.read_bytes(), path.name)
+    return [found[name] for name in sorted(found)]
+
+
+def _imported_names(source: str | bytes, title: str) -> set[str]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise PagelockedError(f"{title} cannot be parsed: {error}") from error
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return {name.removeprefix("pagelocked.snippets.") for name in names}
