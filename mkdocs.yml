@@ -14,6 +14,22 @@ nav:
       - Unified addressing (UVA): questions/uva.md
       - Zero-copy or copy: questions/zero-copy-vs-copy.md
       - Tegra and Jetson caching: questions/tegra-caching.md
+  - Going fast:
+      - The fastest upload: questions/fast-upload.md
+      - Slow downloads: questions/slow-download.md
+      - Slow pinning: questions/slow-pinning.md
+      - Pin an existing array: questions/pin-existing-array.md
+      - Is it pinned?: questions/is-it-pinned.md
+      - A pinned array in a kernel: questions/pinned-array-in-kernel.md
+      - Overlap copy and compute: questions/overlap-copy-and-compute.md
+  - Snippets:
+      - All six: snippets/index.md
+      - transfer.py: snippets/transfer.md
+      - pinned_empty.py: snippets/pinned-empty.md
+      - pin.py: snippets/pin.md
+      - is_pinned.py: snippets/is-pinned.md
+      - zero_copy.py: snippets/zero-copy.md
+      - pipeline.py: snippets/pipeline.md
   - This site:
       - Method: method.md
       - Measure your own GPU: commands.md
@@ -21,7 +37,7 @@ nav:
       - Attach a GPU runner: gpu-runner.md
 
 exclude_docs: diagrams/
-watch: [examples, results]
+watch: [examples, snippets, results]
 validation:
   omitted_files: warn
   absolute_links: warn

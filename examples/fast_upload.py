@@ -1,0 +1,217 @@
+"""What is the fastest way to get an ordinary NumPy array onto the GPU? Needs transfer.py."""
+
+import importlib
+import os
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from transfer import release, upload
+
+ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
+ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
+
+
+def contenders() -> dict[str, Any]:
+    """Each is `copy(host, out)`, with what gives it `out` in its own type, untimed."""
+    ways: dict[str, Any] = {
+        "new, upload": (lambda host, _: upload(host), None),
+        "existing, upload": (upload, None),
+        "new, plain: numba": (lambda host, _: cuda.to_device(host), None),
+        "existing, plain: numba": (lambda host, out: out.copy_to_device(host), None),
+        "new, tuned: register": (
+            lambda host, _: registered(host, cuda.device_array_like(host)),
+            None,
+        ),
+        "existing, tuned: register": (registered, None),
+        "pinned": (raw, None),
+    }
+    if cupy := optional("cupy"):
+        ways["new, plain: CuPy"] = (lambda host, _: cupy.asarray(host), None)
+        ways["existing, plain: CuPy"] = (lambda host, out: out.set(host), cupy.asarray)
+    if jax := optional("jax"):
+        ways["new, plain: JAX"] = (lambda host, _: jax.device_put(host).block_until_ready(), None)
+    if torch := optional("torch"):
+        tensor, wrap = torch.from_numpy, lambda out: torch.as_tensor(out, device="cuda")
+        ways["new, plain: PyTorch"] = (lambda host, _: tensor(host).cuda(), None)
+        ways["existing, plain: PyTorch"] = (lambda host, out: out.copy_(tensor(host)), wrap)
+        ways["new, tuned: PyTorch"] = (
+            lambda host, _: tensor(host).pin_memory().cuda(non_blocking=True),
+            None,
+        )
+        ways["existing, tuned: PyTorch"] = (
+            lambda host, out: out.copy_(tensor(host).pin_memory(), non_blocking=True),
+            wrap,
+        )
+    return ways
+
+
+def raw(host: np.ndarray, out: Any) -> Any:
+    driver.cuMemcpyHtoD(out.device_ctypes_pointer.value, host.ctypes.data, host.nbytes)
+    return out
+
+
+def registered(host: np.ndarray, out: Any) -> Any:
+    assert not driver.cuMemHostRegister(host.ctypes.data, host.nbytes, 0)[0], "cannot register"
+    raw(host, out)
+    driver.cuMemHostUnregister(host.ctypes.data)
+    return out
+
+
+def measure() -> dict[str, Any]:
+    largest = size_that_fits(2**32)
+    nbytes, ways, samples, cursor = min(largest, 2**30), contenders(), defaultdict(list), 0
+    data = random_data(largest)
+    expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))
+    device = cuda.device_array_like(data)
+    check_and_poison[1024, 256](device, device, wrong)
+
+    def take_turn(
+        way: str, size: int, series: str, source: np.ndarray = data, cores: int = 0
+    ) -> None:
+        """A few calls in a row, each on memory that is in no cache, and then their checks."""
+        nonlocal cursor
+        (copy, wrap), length, calls, results = ways[way], size // 4, [], []
+        for _ in range(min(8, max(1, nbytes // 4 // size))):
+            cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
+            part = slice(cursor, cursor + length)
+            calls.append((source[part], wrap(device[part]) if wrap else device[part], part))
+        cuda.synchronize()
+        with cuda.defer_cleanup(), on_cores(cores):
+            for host, out, part in calls:
+                cpu, start = time.process_time(), time.perf_counter()
+                result = copy(host, out)
+                driver.cuStreamSynchronize(0)  # some return before their last bytes arrive
+                samples[series, size].append(time.perf_counter() - start)
+                if size == nbytes // 4 and series == way:
+                    samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
+                results.append((result if way.startswith("new") else device[part], part))
+        for result, part in results:
+            check_and_poison[1024, 256](cuda.as_cuda_array(result), expected[part], wrong)
+        assert not wrong.copy_to_host()[0], f"wrong bytes from {way}"
+
+    sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
+    for turn in range(1 + ROUNDS):
+        if turn:
+            pinned = cuda.pinned_array(nbytes // 4, np.int32)
+            expected[: pinned.size].copy_to_host(pinned)
+        for size in sizes:
+            for way in ways:
+                if way == "pinned" and turn:
+                    take_turn(way, size, way, pinned)
+                elif way != "pinned" and sum(samples.get((way, size), [])) < ENOUGH:
+                    take_turn(way, size, way if turn else "warm-up")
+            time.sleep(0.02)  # PyTorch's threads spin for a while after their work
+        pinned = None
+        cuda.current_context().memory_manager.deallocations.clear()
+    for way in ways:
+        if largest > nbytes and re.search("upload|numba", way):
+            take_turn(way, largest, way)
+    for _ in range(3):
+        release()
+        take_turn("existing, upload", nbytes // 4, "first upload")
+    for few in [count for count in (2, 4) if count < len(os.sched_getaffinity(0))]:
+        for way in 2 * [w for w in ways if re.search("existing, (upload|tuned|plain: numba)", w)]:
+            take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
+            time.sleep(0.02)
+    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
+    return {
+        "facts": {"array bytes": nbytes},
+        "timings": [t for t in timings if t["series"] != "warm-up"],
+    }
+
+
+@cuda.jit
+def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
+    for index in range(cuda.grid(1), result.size, cuda.gridsize(1)):
+        if result[index] != expected[index]:
+            wrong[0] = 1
+        result[index] = 0
+
+
+def random_data(nbytes: int) -> np.ndarray:
+    data = np.empty((16, nbytes // 64), np.int32)
+    block = np.random.default_rng(0).integers(1, 2**30, data.shape[1], np.int32)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda row: np.add(block, row, out=data[row]), range(16)))
+    return data.ravel()
+
+
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Confines every thread of the process, PyTorch's too. A count of 0 changes nothing."""
+    cores, torch = sorted(os.sched_getaffinity(0)), sys.modules.get("torch")
+
+    def confine(allowed: list[int], torch_threads: int) -> None:
+        for thread in Path("/proc/self/task").iterdir() if count else []:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), allowed)
+        if torch and count:
+            torch.set_num_threads(torch_threads)
+
+    usual = torch.get_num_threads() if torch else 0
+    confine(cores[:count], count)
+    yield
+    confine(cores, usual)
+
+
+def optional(name: str) -> Any:
+    """The library, if it is installed and can use the GPU."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
+    with suppress(ImportError, RuntimeError):
+        library = importlib.import_module(name)
+        return (
+            library
+            if (library.devices("gpu") if name == "jax" else library.cuda.is_available())
+            else None
+        )
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

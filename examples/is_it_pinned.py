@@ -1,0 +1,103 @@
+"""Which slices, views and copies of a pinned array are pinned? Needs is_pinned.py."""
+
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from is_pinned import is_pinned
+
+
+def measure() -> dict[str, Any]:
+    nbytes = size_that_fits(2**27)
+    a = cuda.pinned_array((4, nbytes // 16), np.int32)  # so that one row is a large copy
+    a[:] = np.random.default_rng(0).integers(1, 2**31, a.shape, np.int32)
+    arrays = {
+        "a": a,
+        "a[1]": a[1],
+        "a.T": a.T,
+        "a.reshape(-1, 4)": a.reshape(-1, 4),
+        "a.reshape(-1, 4)[:, 1]": a.reshape(-1, 4)[:, 1],
+        "a.astype(a.dtype, copy=False)": a.astype(a.dtype, copy=False),
+        "a.astype(np.uint32)": a.astype(np.uint32),
+        "a[[0, 2]]": a[[0, 2]],
+        "a + 1": a + 1,
+    }
+    facts: dict[str, Any] = {"array bytes": nbytes}
+    timings = []
+    for name, host in arrays.items():
+        order = "F" if host.flags.fnc else "C"
+        device, seconds = cuda.device_array(host.shape, host.dtype, order=order), []
+        driver.cuMemsetD8(device.device_ctypes_pointer.value, 0, host.nbytes)
+        for _ in range(4):
+            cuda.synchronize()
+            start = time.perf_counter()
+            device.copy_to_device(host)
+            cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+        assert np.array_equal(device.copy_to_host(), host), "wrong bytes"
+        facts[f"pinned: {name}"] = is_pinned(host)
+        timings.append(dict(series=name, x=host.nbytes, bytes=host.nbytes, seconds=seconds[1:]))
+
+    half = np.ones(2**20, np.uint8)
+    with cuda.pinned(half[: half.size // 2]):
+        kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        facts["half pinned, first byte"] = not driver.cuPointerGetAttribute(kind, half.ctypes.data)[
+            0
+        ]
+        facts["half pinned, is_pinned"] = is_pinned(half)
+        error = driver.cuMemcpyHtoD(device.device_ctypes_pointer.value, half.ctypes.data, half.size)
+        facts["half pinned, copy"] = error[0].name
+
+    seconds = []
+    for _ in range(21):
+        start = time.perf_counter()
+        is_pinned(a)
+        seconds.append(time.perf_counter() - start)
+    timings.append(dict(series="is_pinned", x=1, bytes=0, seconds=seconds))
+    return {"facts": facts, "timings": timings}
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

@@ -1,0 +1,163 @@
+"""How much does overlapping copies with a kernel save? Needs pipeline.py."""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda, uint32
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from pipeline import pipeline
+
+
+@cuda.jit
+def scramble(source: Any, out: Any, steps: int) -> None:
+    for index in range(cuda.grid(1), source.size, cuda.gridsize(1)):
+        value = source[index]
+        for _ in range(steps):
+            value = uint32(value * value + value + 1)
+        out[index] = value
+
+
+def measure() -> dict[str, Any]:
+    nbytes, samples, steps = size_that_fits(2**30), defaultdict(list), 256
+    data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8).view(np.uint32)
+    source, out, pageable = cuda.pinned_array_like(data), cuda.pinned_array_like(data), data.copy()
+    source[:] = data
+    device_in, device_out, expected = (cuda.device_array_like(data) for _ in range(3))
+    up, down, wrong = cuda.stream(), cuda.stream(), cuda.to_device(np.zeros(1))
+
+    def launch(chunk_in: Any, chunk_out: Any, stream: Any = 0) -> None:
+        scramble[max(128, chunk_in.size // 1024), 256, stream](chunk_in, chunk_out, steps)
+
+    def serial() -> None:
+        device_in.copy_to_device(source)
+        launch(device_in, device_out)
+        device_out.copy_to_host(out)
+
+    def both_ways() -> None:
+        device_in.copy_to_device(source, stream=up)
+        expected.copy_to_host(out, stream=down)
+
+    def timed(call: Callable[[], object], result: np.ndarray | None = None) -> float:
+        cuda.synchronize()
+        with cuda.defer_cleanup():
+            start = time.perf_counter()
+            call()
+            cuda.synchronize()
+            took = time.perf_counter() - start
+        if result is not None:
+            device_out.copy_to_device(result)
+            check_and_poison[1024, 256](device_out, expected, wrong)
+            assert not wrong.copy_to_host()[0], "wrong bytes"
+            device_out.copy_to_host(result)
+        return took
+
+    upload, kernel = partial(device_in.copy_to_device, source), partial(launch, device_in, expected)
+    kernel()
+    for _ in range(3):  # make the kernel about as long as a copy
+        steps = max(1, round(steps * timed(upload) / timed(kernel)))
+    whole = partial(pipeline, launch, source, out)
+    for turn in range(4):
+        ways: list[Any] = [
+            ("upload", nbytes, upload, None),
+            ("kernel", nbytes, kernel, None),
+            ("two-way copy", nbytes, both_ways, out),
+            ("serial", nbytes, serial, out),
+            ("pipeline", nbytes, whole, out),
+        ]
+        if turn == 1:
+            ways += [("pageable ends", nbytes, partial(pipeline, launch, data, pageable), pageable)]
+            sizes = [nbytes // 4**n for n in range(6)]
+            ways += [
+                ("by chunk", size, partial(whole, chunk_bytes=size), out) for size in 2 * sizes
+            ]
+        for series, x, call, result in ways:
+            samples[series, x].append(timed(call, result))
+    timings = [dict(series=s, x=x, bytes=nbytes, seconds=t) for (s, x), t in samples.items()]
+    timings += timeline(launch, source, out)
+    return {"facts": {"array bytes": nbytes, "kernel steps": steps}, "timings": timings}
+
+
+def timeline(launch: Callable[..., None], source: np.ndarray, out: np.ndarray) -> list[Any]:
+    """One run in eight chunks, with an event before and after each copy and kernel."""
+    marks, copy = defaultdict(list), driver.cuMemcpyAsync
+
+    def between_events(stage: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        start, end, stream = cuda.event(), cuda.event(), cuda.external_stream(int(arguments[-1]))
+        start.record(stream)
+        result = call(*arguments)
+        end.record(stream)
+        marks[f"{stage} starts"].append(start)
+        marks[f"{stage} ends"].append(end)
+        return result
+
+    def marked_copy(to: int, *rest: Any) -> Any:
+        stage = "download" if 0 <= to - out.ctypes.data < out.nbytes else "upload"
+        return between_events(stage, copy, to, *rest)
+
+    origin = cuda.event()
+    origin.record()
+    with patch.object(driver, "cuMemcpyAsync", marked_copy), cuda.defer_cleanup():
+        marked_launch = partial(between_events, "kernel", launch)
+        pipeline(marked_launch, source, out, chunk_bytes=source.nbytes // 8)
+    return [
+        dict(series=series, x=chunk, bytes=0, seconds=[origin.elapsed_time(event) / 1e3])
+        for series, events in marks.items()
+        for chunk, event in enumerate(events, 1)
+    ]
+
+
+@cuda.jit
+def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
+    for index in range(cuda.grid(1), result.size, cuda.gridsize(1)):
+        if result[index] != expected[index]:
+            wrong[0] = 1
+        result[index] = 0
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

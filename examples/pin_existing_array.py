@@ -1,0 +1,116 @@
+"""When does pinning an array in place beat copying it as it is? Needs pin.py and transfer.py."""
+
+import mmap
+import re
+import sys
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from pin import pin
+from transfer import upload
+
+
+def measure() -> dict[str, Any]:
+    nbytes, samples, cursor = size_that_fits(2**28), defaultdict(list), 0
+    # Copies rotate through four times their size, so that none finds its bytes in a cache.
+    data = np.random.default_rng(0).integers(1, 2**63, 4 * nbytes // 8)
+    mapping = mmap.mmap(-1, data.nbytes, access=mmap.ACCESS_COPY)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)  # NumPy asks for huge pages; most code does not
+    small_pages = np.frombuffer(mapping, np.int64)
+    small_pages[:] = data
+    expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))
+    device = cuda.device_array_like(data)
+    check_and_poison[1024, 256](device, device, wrong)
+
+    def plain(host: np.ndarray, out: Any) -> None:
+        out.copy_to_device(host)
+
+    ways: dict[str, Any] = {
+        "plain": (data, nullcontext, plain),
+        "pin": (data, pin, plain),
+        "pin, small pages": (small_pages, pin, plain),
+        "upload": (data, nullcontext, upload),
+    }
+
+    def time_copies(way: str, size: int, copies: int) -> float:
+        nonlocal cursor
+        (source, block, copy), length = ways[way], size // 8
+        cursor = (cursor // length + 1) * length % data.size
+        part = slice(cursor, cursor + length)
+        host, out = source[part], device[part]
+        start = time.perf_counter()
+        with block(host):
+            for _ in range(copies):
+                copy(host, out)
+        cuda.synchronize()
+        took = time.perf_counter() - start
+        check_and_poison[1024, 256](out, expected[part], wrong)
+        assert not wrong.copy_to_host()[0], f"wrong bytes from {way}"
+        return took
+
+    for way in ways:
+        time_copies(way, nbytes, 1)
+    for turn in range(3):
+        for size in [*(4**n for n in range(8, 14) if 4**n < nbytes), nbytes]:
+            for way in ways:
+                samples[f"once, {way}", size, size].append(time_copies(way, size, 1))
+        for copies in (1, 2, 4, 8) if turn == 1 else (1,):
+            for way in ways:
+                samples[way, copies, copies * nbytes].append(time_copies(way, nbytes, copies))
+    timings = [dict(series=s, x=x, bytes=n, seconds=t) for (s, x, n), t in sorted(samples.items())]
+    return {"facts": {"array bytes": nbytes}, "timings": timings}
+
+
+@cuda.jit
+def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
+    for index in range(cuda.grid(1), result.size, cuda.gridsize(1)):
+        if result[index] != expected[index]:
+            wrong[0] = 1
+        result[index] = 0
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

@@ -1,0 +1,111 @@
+"""Why does a kernel copy the pinned array that it is given? Needs zero_copy.py."""
+
+import re
+import sys
+import time
+import warnings
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from zero_copy import device_view
+
+BLOCKS, THREADS = 1024, 256
+
+
+@cuda.jit
+def add_up(array: Any, sums: Any) -> None:
+    total = 0
+    for index in range(cuda.grid(1), array.size, cuda.gridsize(1)):
+        total += array[index]
+    sums[cuda.grid(1)] = total
+
+
+def measure() -> dict[str, Any]:
+    nbytes, samples = size_that_fits(2**28), defaultdict(list)
+    data = np.random.default_rng(0).integers(1, 2**30, nbytes // 8)
+    pinned, mapped = cuda.pinned_array_like(data), cuda.mapped_array_like(data)
+    pinned[:] = np.asarray(mapped)[:] = data
+    arguments = {
+        "device_view": lambda: device_view(pinned),
+        "mapped_array": lambda: mapped,
+        "pinned_array": lambda: pinned,
+    }
+    total, blank = data.sum(), np.zeros(BLOCKS * THREADS, np.int64)
+    sums = cuda.to_device(blank)
+    add_up[BLOCKS, THREADS](cuda.to_device(blank), sums)
+
+    def launch(kind: str) -> float:
+        sums.copy_to_device(blank)
+        cuda.synchronize()
+        start = time.perf_counter()
+        add_up[BLOCKS, THREADS](arguments[kind](), sums)
+        cuda.synchronize()
+        took = time.perf_counter() - start
+        assert sums.copy_to_host().sum() == total, "wrong sum"
+        return took
+
+    facts: dict[str, Any] = {"array bytes": nbytes}
+    context = cuda.current_context()
+    with warnings.catch_warnings(record=True) as caught, cuda.defer_cleanup():
+        warnings.simplefilter("always")
+        for kind in arguments:
+            # numba's copy lasts only as long as the launch, so watch from another thread.
+            free = [context.get_memory_info().free]
+            with ThreadPoolExecutor(1) as thread:
+                launches = thread.submit(list, map(launch, [kind] * 3))
+                while not launches.done():
+                    free.append(context.get_memory_info().free)
+                    time.sleep(1e-4)
+                launches.result()
+            facts[f"GPU bytes, {kind}"] = free[0] - min(free)
+            facts[f"warned, {kind}"] = any("Host array" in str(each.message) for each in caught)
+            caught.clear()
+        for kind in 7 * list(arguments):
+            samples[kind].append(launch(kind))
+    timings = [dict(series=s, x=nbytes, bytes=nbytes, seconds=t) for s, t in samples.items()]
+    return {"facts": facts, "timings": timings}
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

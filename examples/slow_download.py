@@ -1,0 +1,225 @@
+"""Why is the copy back from the GPU slower, and what is the fastest way? Needs transfer.py."""
+
+import importlib
+import os
+import re
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from transfer import download
+
+ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
+ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
+
+
+def contenders() -> dict[str, Any]:
+    """Each is `copy(device, out)`, with what gives it `device` in its own type, untimed."""
+    ways: dict[str, Any] = {
+        "new, download": (lambda device, _: download(device), None),
+        "existing, download": (download, None),
+        "new, plain: numba": (lambda device, _: device.copy_to_host(), None),
+        "existing, plain: numba": (lambda device, out: device.copy_to_host(out), None),
+        "new, tuned: register": (lambda device, out: registered(device, np.empty_like(out)), None),
+        "existing, tuned: register": (registered, None),
+        "pinned": (raw, None),
+    }
+    if cupy := optional("cupy"):
+        ways["new, plain: CuPy"] = (lambda device, _: device.get(), cupy.asarray)
+        ways["existing, plain: CuPy"] = (lambda device, out: device.get(out=out), cupy.asarray)
+    if jax := optional("jax"):
+        ways["new, plain: JAX"] = (
+            lambda device, _: jax.device_get(device),
+            lambda device: jax.numpy.array(device).block_until_ready(),
+        )
+    if torch := optional("torch"):
+        tensor, wrap = torch.from_numpy, lambda device: torch.as_tensor(device, device="cuda")
+
+        def cached(device: Any) -> Any:
+            return torch.empty(device.shape, dtype=device.dtype, pin_memory=True).copy_(device)
+
+        ways["new, plain: PyTorch"] = (lambda device, _: device.cpu(), wrap)
+        ways["existing, plain: PyTorch"] = (lambda device, out: tensor(out).copy_(device), wrap)
+        ways["PyTorch, left pinned"] = (lambda device, _: cached(device), wrap)
+        ways["new, tuned: PyTorch"] = (
+            lambda device, out: tensor(np.empty_like(out)).copy_(cached(device)),
+            wrap,
+        )
+        ways["existing, tuned: PyTorch"] = (
+            lambda device, out: tensor(out).copy_(cached(device)),
+            wrap,
+        )
+    return ways
+
+
+def raw(device: Any, out: np.ndarray) -> np.ndarray:
+    driver.cuMemcpyDtoH(out.ctypes.data, device.device_ctypes_pointer.value, out.nbytes)
+    return out
+
+
+def registered(device: Any, out: np.ndarray) -> np.ndarray:
+    assert not driver.cuMemHostRegister(out.ctypes.data, out.nbytes, 0)[0], "cannot register"
+    raw(device, out)
+    driver.cuMemHostUnregister(out.ctypes.data)
+    return out
+
+
+def measure() -> dict[str, Any]:
+    largest = size_that_fits(2**32)
+    nbytes, ways, samples, cursor = min(largest, 2**30), contenders(), defaultdict(list), 0
+    data = random_data(largest)
+    device, pageable, checkers = cuda.to_device(data), np.empty_like(data), ThreadPoolExecutor(16)
+    list(checkers.map(lambda piece: np.copyto(piece, 0), np.split(pageable, 16)))
+    facts = {"array bytes": nbytes}
+
+    def take_turn(
+        way: str, size: int, series: str, target: np.ndarray = pageable, cores: int = 0
+    ) -> None:
+        """A few calls in a row, each on memory that is in no cache, and then their checks."""
+        nonlocal cursor
+        (copy, wrap), length, calls, results = ways[way], size // 4, [], []
+        for _ in range(min(8, max(1, nbytes // 4 // size))):
+            cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
+            part = slice(cursor, cursor + length)
+            calls.append((wrap(device[part]) if wrap else device[part], target[part], part))
+        cuda.synchronize()
+        with on_cores(cores):
+            for source, out, part in calls:
+                faults, cpu, start = page_faults(), time.process_time(), time.perf_counter()
+                results.append((copy(source, out), part))
+                samples[series, size].append(time.perf_counter() - start)
+                if size == nbytes // 4 and series == way:
+                    samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
+                    facts[f"faults, {way}"] = page_faults() - faults
+        for result, part in results:
+            pieces = [np.split(a, max(1, size // 2**22)) for a in (np.asarray(result), data[part])]
+            check = checkers.map if size > 2**22 else map
+            assert all(check(check_and_poison, *pieces)), f"wrong bytes from {way}"
+
+    sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
+    for turn in range(1 + ROUNDS):
+        pinned = cuda.pinned_array(nbytes // 4, np.int32) if turn else None
+        for size in sizes:
+            if size < 2**24:  # the first to allocate would pay for growing the heap
+                take_turn("new, plain: numba", size, "warm-up")
+            for way in ways:
+                has_cache = "plain" not in way or size < 2**24
+                if way == "pinned" and pinned is not None:
+                    take_turn(way, size, way, pinned)
+                elif (
+                    way != "pinned"
+                    and (turn or has_cache)
+                    and sum(samples.get((way, size), [])) < ENOUGH
+                ):
+                    take_turn(way, size, way if turn else "warm-up")
+            time.sleep(0.02)  # PyTorch's threads spin for a while after their work
+        pinned = None
+        cuda.current_context().memory_manager.deallocations.clear()
+    for way in ways:
+        if largest > nbytes and re.search("download|numba", way):
+            take_turn(way, largest, way)
+    for few in [count for count in (2, 4) if count < len(os.sched_getaffinity(0))]:
+        for way in [w for w in ways if re.search(", (download|tuned|plain: numba)", w)]:
+            take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
+            time.sleep(0.02)
+    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
+    return {"facts": facts, "timings": [t for t in timings if t["series"] != "warm-up"]}
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def check_and_poison(result: np.ndarray, expected: np.ndarray) -> bool:
+    right = np.array_equal(result, expected)
+    if result.flags.writeable:
+        np.copyto(result, 0)
+    return right
+
+
+def random_data(nbytes: int) -> np.ndarray:
+    data = np.empty((16, nbytes // 64), np.int32)
+    block = np.random.default_rng(0).integers(1, 2**30, data.shape[1], np.int32)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda row: np.add(block, row, out=data[row]), range(16)))
+    return data.ravel()
+
+
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Confines every thread of the process, PyTorch's too. A count of 0 changes nothing."""
+    cores, torch = sorted(os.sched_getaffinity(0)), sys.modules.get("torch")
+
+    def confine(allowed: list[int], torch_threads: int) -> None:
+        for thread in Path("/proc/self/task").iterdir() if count else []:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), allowed)
+        if torch and count:
+            torch.set_num_threads(torch_threads)
+
+    usual = torch.get_num_threads() if torch else 0
+    confine(cores[:count], count)
+    yield
+    confine(cores, usual)
+
+
+def optional(name: str) -> Any:
+    """The library, if it is installed and can use the GPU."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
+    with suppress(ImportError, RuntimeError):
+        library = importlib.import_module(name)
+        return (
+            library
+            if (library.devices("gpu") if name == "jax" else library.cuda.is_available())
+            else None
+        )
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

@@ -1,0 +1,134 @@
+"""Why does pinning gigabytes take seconds? Needs pinned_empty.py."""
+
+import ctypes
+import mmap
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from pinned_empty import pinned_empty
+
+ALLOCATIONS = 5  # speed differs from one pinned allocation to the next
+
+
+def measure() -> dict[str, Any]:
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        return {"not_applicable": "This needs Linux with transparent huge pages."}
+    nbytes, samples = size_that_fits(2**31), defaultdict(list)
+    block = np.random.default_rng(0).integers(1, 2**62, nbytes // 128)
+    expected = cuda.to_device(np.add.outer(np.arange(16), block).ravel())
+    device, wrong = cuda.device_array_like(expected), cuda.to_device(np.zeros(1))
+    check_and_poison[1024, 256](device, device, wrong)
+
+    def timed(series: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        cuda.synchronize()
+        start = time.perf_counter()
+        result = call(*arguments)
+        samples[series].append(time.perf_counter() - start)
+        assert not (isinstance(result, tuple) and result[0]), f"{series}: {result}"
+        return result
+
+    def copy_through(kind: str, array: np.ndarray) -> None:
+        for _ in range(2):
+            timed(f"download, {kind}", expected.copy_to_host, array)
+            timed(f"upload, {kind}", device.copy_to_device, array)
+            check_and_poison[1024, 256](device, expected, wrong)
+            assert not wrong.copy_to_host()[0], "wrong bytes"
+
+    growth = []
+    for _ in range(ALLOCATIONS):
+        address = timed("cuMemHostAlloc", driver.cuMemHostAlloc, nbytes, 0)[1]
+        memory = (ctypes.c_byte * nbytes).from_address(address)
+        copy_through("cuMemHostAlloc", np.frombuffer(memoryview(memory), np.int64))
+        timed("cuMemFreeHost", driver.cuMemFreeHost, address)
+
+        before = resident_bytes()
+        held = [timed("pinned_empty", pinned_empty, nbytes // 8, np.int64)]
+        growth.append(resident_bytes() - before)
+        copy_through("pinned_empty", held[0])
+        timed("free pinned_empty", held.clear)
+
+    for pages, advice, touch in [
+        ("untouched", mmap.MADV_NOHUGEPAGE, False),
+        ("small pages", mmap.MADV_NOHUGEPAGE, True),
+        ("huge pages", mmap.MADV_HUGEPAGE, True),
+    ]:
+        mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        mapping.madvise(advice)
+        array = np.frombuffer(mapping, np.uint8)
+        if touch:
+            timed(f"touch {pages}", array[:: mmap.PAGESIZE].fill, 1)
+        timed(f"register {pages}", driver.cuMemHostRegister, array.ctypes.data, nbytes, 0)
+        driver.cuMemHostUnregister(array.ctypes.data)
+        del array, mapping
+
+    before, odd_bytes = resident_bytes(), nbytes // 2 + nbytes // 27
+    odd = pinned_empty(odd_bytes, np.uint8)
+    facts = {
+        "array bytes": nbytes,
+        "resident bytes": max(growth, key=lambda grown: abs(grown - nbytes)),
+        "odd bytes": odd.nbytes,
+        "odd resident bytes": resident_bytes() - before,
+    }
+    timings = [dict(series=s, x=nbytes, bytes=nbytes, seconds=t) for s, t in samples.items()]
+    return {"facts": facts, "timings": timings}
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@cuda.jit
+def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
+    for index in range(cuda.grid(1), result.size, cuda.gridsize(1)):
+        if result[index] != expected[index]:
+            wrong[0] = 1
+        result[index] = 0
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")
