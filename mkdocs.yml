@@ -33,7 +33,7 @@ nav:
   - This site:
       - Method: method.md
       - Measure your own GPU: commands.md
-      - Add a question: contributing.md
+      - Add a question or snippet: contributing.md
       - Attach a GPU runner: gpu-runner.md
 
 exclude_docs: diagrams/

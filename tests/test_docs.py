@@ -70,16 +70,22 @@ def test_records_know_the_same_gpu_blocks_as_pytest():
     assert collected == {name for name in verifiable(ROOT) if "::" in name}
 
 
-def test_the_readme_has_the_figures_of_the_shipped_records():
+def headline_table():
+    book = Book(Project(ROOT))
     rows = []
-    for standing in Book(Project(ROOT)).shipped_results("questions/pinned-vs-pageable.md"):
-        if standing.figures.fact("array bytes") != 2**30:
-            continue
-        cells = [standing.source.label]
-        for way in ("upload", "download"):
-            pinned, pageable = (
-                standing.figures.rate(f"{kind} {way}") for kind in ("pinned", "pageable")
-            )
-            cells += [units.gbps(pinned), units.gbps(pageable)]
-        rows.append(f"| {' | '.join(cells)} |".replace("\N{NO-BREAK SPACE}", " "))
+    for way, page in [("upload", "fast-upload"), ("download", "slow-download")]:
+        for standing in book.shipped_results(f"questions/{page}.md"):
+            figures = standing.figures
+            for kind in ("new", "existing") if figures.fact("array bytes") == units.GiB else ():
+                series = [f"{kind}, plain: *", f"{kind}, tuned: *", f"{kind}, {way}", "pinned"]
+                rates = [figures.rate(figures.fastest(s, units.GiB), units.GiB) for s in series]
+                cells = [f"{way.capitalize()}, {kind} array", standing.source.label]
+                rows.append(f"| {' | '.join([*cells, *map(units.gbps, rates)])} |")
+    rows.sort(key=lambda row: ("Download" in row, "existing" in row))
+    return [row.replace("\N{NO-BREAK SPACE}", " ") for row in rows]
+
+
+def test_the_readme_has_the_figures_of_the_shipped_records():
+    rows = headline_table()
+    assert rows
     assert [line for line in PAGES[0].read_text().splitlines() if "GB/s" in line] == rows

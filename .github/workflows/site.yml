@@ -22,10 +22,10 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - name: Install, with CuPy and PyTorch
+      - name: Install, with the libraries that the snippets are compared with
         run: |
           python3 -m venv .venv
-          .venv/bin/pip install -r requirements.txt -e '.[cu13]' cupy-cuda13x torch
+          .venv/bin/pip install -r requirements.txt -e '.[cu13]' cupy-cuda13x torch 'jax[cuda13]'
       - run: .venv/bin/pagelocked measure --tests --label "GPU runner" --out pagelocked-runner.json
       - run: .venv/bin/pagelocked check pagelocked-runner.json
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
