@@ -7,9 +7,10 @@ import math
 import mmap
 import os
 import sys
+import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -42,7 +43,8 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> n
                 f"CUDA refused to pin {nbytes:,} bytes: {error.name}. "
                 "WSL and Windows limit pinned memory."
             )
-    return np.ndarray(shape + element.shape[1:], element.dtype, memory)
+    array: np.ndarray = np.ndarray(shape + element.shape[1:], element.dtype, memory)
+    return array
 
 
 def _map(nbytes: int) -> tuple[mmap.mmap, int]:
@@ -61,11 +63,27 @@ def _map(nbytes: int) -> tuple[mmap.mmap, int]:
 
 def _touch(memory: np.ndarray) -> None:
     """Linux clears each page when it is first written. The driver would do that on one core."""
-    pieces = [memory[at : at + _PIECE : mmap.PAGESIZE] for at in range(0, memory.size, _PIECE)]
+    pieces = deque(memory[at : at + _PIECE : mmap.PAGESIZE] for at in range(0, memory.size, _PIECE))
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                np.copyto(pieces.popleft(), 0)
+
+    # Not a ThreadPoolExecutor: Ctrl-C inside its `submit` can leave one of its locks held.
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if len(pieces) > 1:
-        with ThreadPoolExecutor(min(cores, 16)) as threads:
-            list(threads.map(lambda piece: np.copyto(piece, 0), pieces))
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # Python is exiting, or may start no more threads
+            for _ in range(min(cores, len(pieces), 16) - 1):
+                helper = threading.Thread(target=work, daemon=True)
+                helper.start()
+                helpers.append(helper)
+        work()
+    finally:
+        pieces.clear()
+        for helper in helpers:
+            helper.join()
 
 
 def _unpin(address: int, mapping: mmap.mmap) -> None:

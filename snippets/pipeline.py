@@ -37,7 +37,7 @@ def pipeline(
 
 def _check_ends(source: np.ndarray, out: np.ndarray) -> None:
     for name, array in [("source", source), ("out", out)]:
-        if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+        if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
             raise TypeError(f"`{name}` must be a NumPy array, not {type(array).__name__}.")
         if array.dtype.hasobject:
             raise TypeError("An array of Python objects cannot be used on a GPU.")
@@ -48,9 +48,17 @@ def _check_ends(source: np.ndarray, out: np.ndarray) -> None:
         raise ValueError(f"`source` has {len(source)} rows, and `out` has {len(out)}.")
     if not out.flags.writeable:
         raise ValueError("`out` is read-only.")
+    if _skips_bytes(out.dtype):
+        raise ValueError("`out` has gaps between its fields, which would be overwritten.")
     in_place = (source.ctypes.data, source.nbytes) == (out.ctypes.data, out.nbytes)
     if np.may_share_memory(source, out) and not in_place:
         raise ValueError("`source` and `out` overlap without being the same memory.")
+
+
+def _skips_bytes(dtype: np.dtype) -> bool:
+    """What looks like padding may be the other fields of a view such as `records[["x"]]`."""
+    names = dtype.names
+    return names is not None and sum(dtype[name].itemsize for name in names) < dtype.itemsize
 
 
 def _rows_per_chunk(source: np.ndarray, out: np.ndarray, chunk_bytes: int) -> int:

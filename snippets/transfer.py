@@ -79,12 +79,12 @@ def download(device: Any, out: np.ndarray | None = None, *, threads: int | None 
     source, way = _DeviceArray(device, "device"), _DOWN_TO_NEW if out is None else _DOWN
     if out is None:
         out = np.empty(source.shape, source.dtype, "F" if source.axes else "C")
-    elif not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+    elif not isinstance(out, np.ndarray) or (hasattr(out, "mask") and np.ma.isMaskedArray(out)):
         raise TypeError(f"`out` must be a NumPy array, not {type(out).__name__}.")
     host = np.asarray(out)
     source.check_match(host, not host.flags.writeable)
     ordered = host.transpose(source.axes) if source.axes else host
-    if ordered.flags.c_contiguous:
+    if ordered.flags.c_contiguous and not (way is _DOWN and _skips_bytes(host.dtype)):
         _copy(ordered, source, way, threads)
     else:
         _copy(packed := np.empty(ordered.shape, ordered.dtype), source, way, threads)
@@ -154,6 +154,12 @@ def _is_packed(axes: Any, shape: tuple[int, ...], strides: Any, step: int) -> bo
     return True
 
 
+def _skips_bytes(dtype: np.dtype) -> bool:
+    """What looks like padding may be the other fields of a view such as `records[["x"]]`."""
+    names = dtype.names
+    return names is not None and sum(dtype[name].itemsize for name in names) < dtype.itemsize
+
+
 def _check_threads(threads: int) -> None:
     if operator.index(threads) < 1:
         raise ValueError(f"`threads` must be at least 1, not {threads}.")
@@ -184,8 +190,10 @@ def _copy_here(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int |
     nbytes = host.nbytes
     if way.upward and 32 * _KiB < nbytes <= 64 * _KiB:  # the driver is slow at just these sizes
         with _small.lock:
-            if _small.memory is not None or _small.open():
-                np.ndarray(host.shape, host.dtype, _small.memory)[...] = host
+            if _small.memory is None:
+                _small.open()
+            if _small.memory is not None:
+                _small.memory[:nbytes] = host.ravel().view(np.uint8)
                 _check(_copy_once(device.address, _small.address, nbytes, stream))
                 return
     address = host.ctypes.data
@@ -283,11 +291,12 @@ class _Job:
 
 @contextmanager
 def _stream_for(lane: int) -> Iterator[Any]:
+    """Either kind runs after the default stream's work, as an ordinary copy would."""
     if lane:
         yield _PER_THREAD_STREAM
         return
     # Not for the caller: once its per-thread stream exists, a child that it forks crashes at exit.
-    stream = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    stream = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_DEFAULT))
     try:
         yield stream
     finally:
@@ -374,8 +383,12 @@ class _Staging(_Buffer):
             while len(self.workers) < wanted:
                 inbox: SimpleQueue[Any] = SimpleQueue()
                 thread = threading.Thread(target=serve, args=[inbox], daemon=True)
-                thread.start()
-                self.workers.append((thread, inbox))
+                try:
+                    thread.start()
+                    self.workers.append((thread, inbox))
+                finally:
+                    if (thread, inbox) not in self.workers:  # Ctrl-C: it may be running, unlisted
+                        inbox.put(None)
 
 
 _small, _staging = _Buffer(64 * _KiB), _Staging()

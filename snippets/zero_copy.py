@@ -57,6 +57,17 @@ def _view_class() -> Any:
         def __cuda_array_interface__(self) -> Any:
             return self.__cuda_memory__ and super().__cuda_array_interface__
 
+        def __getitem__(self, index: Any) -> Any:
+            return DeviceNDArray.__getitem__(self._forwards(), index)
+
+        def __setitem__(self, index: Any, value: Any) -> None:
+            DeviceNDArray.__setitem__(self._forwards(), index, value)
+
+        def _forwards(self) -> Any:
+            if any(step < 0 for step in self.strides):  # numba would select the wrong elements
+                raise ValueError("A reversed view cannot be indexed: slice the NumPy array first.")
+            return self
+
     return PinnedView
 
 

@@ -58,6 +58,7 @@ def run(source, out, **options):
         (lambda: run(OBJECTS, FOUR), "Python objects"),
         (lambda: run(FOUR, np.zeros(5)), "4 rows, and `out` has 5"),
         (lambda: run(FOUR, FROZEN), "read-only"),
+        (lambda: run(FOUR, np.zeros(4, "f4, f4")[["f0"]]), "gaps between its fields"),
         (lambda: run(FOUR[:3], FOUR[1:]), "overlap"),
         (lambda: run(FOUR, np.zeros(8)[::2]), "`out` must have rows, in C order"),
         (lambda: run(FOUR, FOUR, chunk_bytes=0), "at least 1"),
@@ -139,3 +140,11 @@ def test_a_containers_cpu_limit_is_found(tmp_path, group, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert min(transfer._cpu_quotas(tmp_path), default=None) == cores
+
+
+def test_a_field_named_mask_does_not_make_a_masked_array():
+    records = np.recarray(0, [("mask", "u1")])
+    device = on_gpu((0,), "|V1")
+    device.dtype = records.dtype
+    assert transfer.download(device, records) is records
+    assert run(records, records) is records

@@ -157,6 +157,21 @@ def test_a_refusal_warns_once_and_release_lets_it_try_again(cuda):
     assert len(cuda.copies) > 6
 
 
+def test_ctrl_c_while_a_thread_starts_leaves_none_behind(cuda, monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        round_trip(cuda, 16 * MiB)
+    started[0].join(30)
+    assert not started[0].is_alive()
+
+
 def test_release_unpins_and_stops_the_threads(cuda):
     threads = threading.active_count()
     round_trip(cuda, 64 * MiB)

@@ -127,7 +127,7 @@ def test_a_thousand_arrays_leak_nothing(monkeypatch):
 
 def test_python_exits_cleanly_with_arrays_alive_or_their_context_gone():
     code = """
-        import sys
+        import atexit, sys
         from cuda.bindings import driver
         from pinned_empty import pinned_empty
         orphan = pinned_empty(10**7)
@@ -136,5 +136,6 @@ def test_python_exits_cleanly_with_arrays_alive_or_their_context_gone():
         del orphan
         kept = pinned_empty(10**7)
         print("numba" in sys.modules)
+        atexit.register(lambda: print(pinned_empty(10**7).size))
     """
-    assert runs_cleanly(code) == "False"
+    assert runs_cleanly(code).split() == ["False", "10000000"]

@@ -72,6 +72,18 @@ def test_chunk_edges_at_any_alignment(threads):
         assert np.array_equal(host[around], expected)
 
 
+@pytest.mark.parametrize("rows", [4, 6000, 3 * MiB])
+def test_a_view_of_some_fields_neither_changes_nor_invents_the_others(rows):
+    records = np.zeros(rows, [("x", "f4"), ("y", "f4")])
+    records["x"] = 3
+    upload(np.full(records.nbytes, 0xAB, "u1"))
+    device = upload(records[["x"]])
+    assert same(device.view("u8").copy_to_host(), records.view("u8"))
+    records[:] = (0, 7)
+    download(device, records[["x"]])
+    assert (records["x"] == 3).all() and (records["y"] == 7).all()
+
+
 def test_an_array_over_4_gib():
     host = np.arange(GiB // 2 + 1001)
     device = upload(host)

@@ -75,6 +75,13 @@ def test_straight_after_a_kernel_that_is_still_writing(size, owner, kind):
 
 
 @each_path
+def test_an_array_with_a_stream_of_its_own_and_a_kernel_on_the_default_one(size):
+    device = upload(np.zeros(size, "i4"), cuda.device_array(size, "i4", stream=cuda.stream()))
+    fill_late[BLOCKS, THREADS](device, 5)
+    assert (download(device) == 5).all()
+
+
+@each_path
 def test_an_array_that_names_its_stream_waits_for_no_other(size):
     host, other, spare = noise(size, "i4"), side_stream(), cuda.device_array(1, "i4")
     device = upload(host, cuda.device_array_like(host, stream=cuda.stream()))

@@ -69,6 +69,14 @@ def test_what_a_kernel_would_misread_is_refused(name):
         device_view(VIEWS[name](counting((40, 30), "f4")))
 
 
+def test_a_reversed_view_refuses_to_be_sliced():
+    view = device_view(counting(10)[::-1])
+    with pytest.raises(ValueError, match="slice the NumPy array first"):
+        view[1:3]
+    with pytest.raises(ValueError, match="slice the NumPy array first"):
+        view[:] = 0
+
+
 def test_memory_that_is_not_all_pinned_is_refused():
     array = noise(10_000)
     with pytest.raises(ValueError, match="not pinned"):
