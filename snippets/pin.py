@@ -98,8 +98,10 @@ def _register(part: _Range) -> None:
 
 
 def _unregister(part: _Range) -> None:
-    _ranges.remove(part)
-    driver.cuMemHostUnregister(part.start)
+    try:
+        driver.cuMemHostUnregister(part.start)
+    finally:
+        _ranges.remove(part)
 
 
 def _leave(context: Any, block: object) -> None:

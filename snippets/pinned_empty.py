@@ -20,6 +20,8 @@ from numpy.typing import DTypeLike
 
 _HUGE_PAGE = 2 * 2**20
 _PIECE = 16 * 2**20  # what one thread touches at a time
+# Kept until they are unpinned. Unmapped sooner, their addresses could be reused while still pinned.
+_mappings: dict[int, mmap.mmap] = {}
 
 
 def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -35,7 +37,8 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> n
         memory = np.frombuffer(mapping, np.uint8, nbytes, offset)  # the base of every view
         _touch(memory)
         address = memory.ctypes.data
-        weakref.finalize(memory, _unpin, address, mapping).atexit = False
+        weakref.finalize(memory, _unpin, address).atexit = False
+        _mappings[address] = mapping
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
         if error := driver.cuMemHostRegister(address, nbytes, flags)[0]:
             del memory, mapping  # a kept traceback must not keep the pages
@@ -86,14 +89,17 @@ def _touch(memory: np.ndarray) -> None:
             helper.join()
 
 
-def _unpin(address: int, mapping: mmap.mmap) -> None:
-    """Holding `mapping` keeps the pages until this returns. It may run on any thread."""
+def _unpin(address: int) -> None:
+    """It may run on any thread."""
     owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
     error, context = driver.cuPointerGetAttribute(owner, address)
     if not error:  # else it was never pinned, its context is gone, or this is a forked child
-        _wait_for_gpus(context)
-        with _using(context):
-            driver.cuMemHostUnregister(address)
+        try:
+            _wait_for_gpus(context)
+        finally:
+            with _using(context):
+                driver.cuMemHostUnregister(address)
+    _mappings.pop(address, None)
 
 
 def _wait_for_gpus(context: Any) -> None:

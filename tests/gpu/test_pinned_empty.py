@@ -1,3 +1,4 @@
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,6 +86,16 @@ def test_freeing_waits_for_a_copy_in_flight():
     del array
     assert is_idle(stream)
     assert (device.copy_to_host() == 3).all()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("during", ["cuPointerGetAttribute", "cuCtxSynchronize"])
+def test_ctrl_c_while_freeing_leaves_no_pin_on_an_address_that_is_reused(during, monkeypatch):
+    array = pinned_empty(MiB)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, during, lambda *_: signal.default_int_handler(0, None))
+        del array
+    assert is_all_pinned(pinned_empty(MiB))
 
 
 def test_threads_allocate_at_once_and_another_frees():
