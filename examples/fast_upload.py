@@ -23,38 +23,30 @@ ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
 ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
 
 
-def contenders() -> dict[str, Any]:
-    """Each is `copy(host, out)`, with what gives it `out` in its own type, untimed."""
-    ways: dict[str, Any] = {
-        "new, upload": (lambda host, _: upload(host), None),
-        "existing, upload": (upload, None),
-        "new, plain: numba": (lambda host, _: cuda.to_device(host), None),
-        "existing, plain: numba": (lambda host, out: out.copy_to_device(host), None),
-        "new, tuned: register": (
-            lambda host, _: registered(host, cuda.device_array_like(host)),
-            None,
-        ),
-        "existing, tuned: register": (registered, None),
-        "pinned": (raw, None),
-    }
+def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each way as `copy(host, out)`, and what turns `out` into a library's own type, untimed."""
+    ways: dict[str, Any] = {}
+    wraps = {}
+    ways["new, upload"] = lambda host, _: upload(host)
+    ways["existing, upload"] = lambda host, out: upload(host, out)
+    ways["new, plain: numba"] = lambda host, _: cuda.to_device(host)
+    ways["existing, plain: numba"] = lambda host, out: out.copy_to_device(host)
+    ways["new, tuned: register"] = lambda host, _: registered(host, cuda.device_array_like(host))
+    ways["existing, tuned: register"], ways["pinned"] = registered, raw
     if cupy := optional("cupy"):
-        ways["new, plain: CuPy"] = (lambda host, _: cupy.asarray(host), None)
-        ways["existing, plain: CuPy"] = (lambda host, out: out.set(host), cupy.asarray)
+        wraps["CuPy"] = cupy.asarray
+        ways["new, plain: CuPy"] = lambda host, _: cupy.asarray(host)
+        ways["existing, plain: CuPy"] = lambda host, out: out.set(host)
     if jax := optional("jax"):
-        ways["new, plain: JAX"] = (lambda host, _: jax.device_put(host).block_until_ready(), None)
+        ways["new, plain: JAX"] = lambda host, _: jax.device_put(host).block_until_ready()
     if torch := optional("torch"):
-        tensor, wrap = torch.from_numpy, lambda out: torch.as_tensor(out, device="cuda")
-        ways["new, plain: PyTorch"] = (lambda host, _: tensor(host).cuda(), None)
-        ways["existing, plain: PyTorch"] = (lambda host, out: out.copy_(tensor(host)), wrap)
-        ways["new, tuned: PyTorch"] = (
-            lambda host, _: tensor(host).pin_memory().cuda(non_blocking=True),
-            None,
-        )
-        ways["existing, tuned: PyTorch"] = (
-            lambda host, out: out.copy_(tensor(host).pin_memory(), non_blocking=True),
-            wrap,
-        )
-    return ways
+        tensor, cached = torch.from_numpy, torch.Tensor.pin_memory
+        wraps["PyTorch"] = lambda out: torch.as_tensor(out, device="cuda")
+        ways["new, plain: PyTorch"] = lambda host, _: tensor(host).cuda()
+        ways["existing, plain: PyTorch"] = lambda host, out: out.copy_(tensor(host))
+        ways["new, tuned: PyTorch"] = lambda host, _: cached(tensor(host)).cuda(non_blocking=True)
+        ways["existing, tuned: PyTorch"] = lambda host, out: out.copy_(cached(tensor(host)), True)
+    return ways, wraps
 
 
 def raw(host: np.ndarray, out: Any) -> Any:
@@ -70,8 +62,8 @@ def registered(host: np.ndarray, out: Any) -> Any:
 
 
 def measure() -> dict[str, Any]:
-    largest = size_that_fits(2**32)
-    nbytes, ways, samples, cursor = min(largest, 2**30), contenders(), defaultdict(list), 0
+    largest, (ways, wraps) = size_that_fits(2**32), contenders()
+    nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
     data = random_data(largest)
     expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))
     device = cuda.device_array_like(data)
@@ -82,21 +74,23 @@ def measure() -> dict[str, Any]:
     ) -> None:
         """A few calls in a row, each on memory that is in no cache, and then their checks."""
         nonlocal cursor
-        (copy, wrap), length, calls, results = ways[way], size // 4, [], []
-        for _ in range(min(8, max(1, nbytes // 4 // size))):
+        copy, wrap = ways[way], wraps.get(way.split()[-1], lambda array: array)
+        length, calls, results = size // 4, [], []
+        for _ in range(min(8 if size > 2**16 else 16, max(1, nbytes // 4 // size))):
             cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
             part = slice(cursor, cursor + length)
-            calls.append((source[part], wrap(device[part]) if wrap else device[part], part))
+            calls.append((source[part], wrap(device[part]), part))
         cuda.synchronize()
         with cuda.defer_cleanup(), on_cores(cores):
+            cpu = time.process_time()
             for host, out, part in calls:
-                cpu, start = time.process_time(), time.perf_counter()
+                start = time.perf_counter()
                 result = copy(host, out)
                 driver.cuStreamSynchronize(0)  # some return before their last bytes arrive
                 samples[series, size].append(time.perf_counter() - start)
-                if size == nbytes // 4 and series == way:
-                    samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
                 results.append((result if way.startswith("new") else device[part], part))
+            if size == nbytes // 4 and series == way:  # at this size, a turn is one call
+                samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
         for result, part in results:
             check_and_poison[1024, 256](cuda.as_cuda_array(result), expected[part], wrong)
         assert not wrong.copy_to_host()[0], f"wrong bytes from {way}"
@@ -125,11 +119,9 @@ def measure() -> dict[str, Any]:
         for way in 2 * [w for w in ways if re.search("existing, (upload|tuned|plain: numba)", w)]:
             take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
             time.sleep(0.02)
-    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
-    return {
-        "facts": {"array bytes": nbytes},
-        "timings": [t for t in timings if t["series"] != "warm-up"],
-    }
+    kept = sorted(each for each in samples.items() if each[0][0] != "warm-up")
+    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in kept]
+    return {"facts": {"array bytes": nbytes}, "timings": timings}
 
 
 @cuda.jit
@@ -171,11 +163,9 @@ def optional(name: str) -> Any:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        return (
-            library
-            if (library.devices("gpu") if name == "jax" else library.cuda.is_available())
-            else None
-        )
+        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
+            return library
+    return None
 
 
 def size_that_fits(wanted: int) -> int:

@@ -24,43 +24,38 @@ ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
 ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
 
 
-def contenders() -> dict[str, Any]:
-    """Each is `copy(device, out)`, with what gives it `device` in its own type, untimed."""
-    ways: dict[str, Any] = {
-        "new, download": (lambda device, _: download(device), None),
-        "existing, download": (download, None),
-        "new, plain: numba": (lambda device, _: device.copy_to_host(), None),
-        "existing, plain: numba": (lambda device, out: device.copy_to_host(out), None),
-        "new, tuned: register": (lambda device, out: registered(device, np.empty_like(out)), None),
-        "existing, tuned: register": (registered, None),
-        "pinned": (raw, None),
-    }
+def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each way as `copy(device, out)`, and what turns `device` into a library's type, untimed."""
+    ways: dict[str, Any] = {}
+    wraps = {}
+    ways["new, download"] = lambda device, _: download(device)
+    ways["existing, download"] = lambda device, out: download(device, out)
+    ways["new, plain: numba"] = lambda device, _: device.copy_to_host()
+    ways["existing, plain: numba"] = lambda device, out: device.copy_to_host(out)
+    ways["new, tuned: register"] = lambda device, out: registered(device, np.empty_like(out))
+    ways["existing, tuned: register"], ways["pinned"] = registered, raw
     if cupy := optional("cupy"):
-        ways["new, plain: CuPy"] = (lambda device, _: device.get(), cupy.asarray)
-        ways["existing, plain: CuPy"] = (lambda device, out: device.get(out=out), cupy.asarray)
+        wraps["CuPy"] = cupy.asarray
+        ways["new, plain: CuPy"] = lambda device, _: device.get()
+        ways["existing, plain: CuPy"] = lambda device, out: device.get(out=out)
     if jax := optional("jax"):
-        ways["new, plain: JAX"] = (
-            lambda device, _: jax.device_get(device),
-            lambda device: jax.numpy.array(device).block_until_ready(),
-        )
+        wraps["JAX"] = lambda device: jax.numpy.array(device).block_until_ready()
+        ways["new, plain: JAX"] = lambda device, _: jax.device_get(device)
     if torch := optional("torch"):
-        tensor, wrap = torch.from_numpy, lambda device: torch.as_tensor(device, device="cuda")
 
-        def cached(device: Any) -> Any:
+        def cached(device: Any, _: object = None) -> Any:
             return torch.empty(device.shape, dtype=device.dtype, pin_memory=True).copy_(device)
 
-        ways["new, plain: PyTorch"] = (lambda device, _: device.cpu(), wrap)
-        ways["existing, plain: PyTorch"] = (lambda device, out: tensor(out).copy_(device), wrap)
-        ways["PyTorch, left pinned"] = (lambda device, _: cached(device), wrap)
-        ways["new, tuned: PyTorch"] = (
-            lambda device, out: tensor(np.empty_like(out)).copy_(cached(device)),
-            wrap,
-        )
-        ways["existing, tuned: PyTorch"] = (
-            lambda device, out: tensor(out).copy_(cached(device)),
-            wrap,
-        )
-    return ways
+        def through_cache(device: Any, out: np.ndarray) -> Any:
+            return torch.from_numpy(out).copy_(cached(device))
+
+        wraps["PyTorch"] = lambda device: torch.as_tensor(device, device="cuda")
+        ways["new, plain: PyTorch"] = lambda device, _: device.cpu()
+        ways["existing, plain: PyTorch"] = lambda device, out: torch.from_numpy(out).copy_(device)
+        ways["left pinned: PyTorch"] = cached
+        ways["new, tuned: PyTorch"] = lambda device, out: through_cache(device, np.empty_like(out))
+        ways["existing, tuned: PyTorch"] = through_cache
+    return ways, wraps
 
 
 def raw(device: Any, out: np.ndarray) -> np.ndarray:
@@ -76,8 +71,8 @@ def registered(device: Any, out: np.ndarray) -> np.ndarray:
 
 
 def measure() -> dict[str, Any]:
-    largest = size_that_fits(2**32)
-    nbytes, ways, samples, cursor = min(largest, 2**30), contenders(), defaultdict(list), 0
+    largest, (ways, wraps) = size_that_fits(2**32), contenders()
+    nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
     data = random_data(largest)
     device, pageable, checkers = cuda.to_device(data), np.empty_like(data), ThreadPoolExecutor(16)
     list(checkers.map(lambda piece: np.copyto(piece, 0), np.split(pageable, 16)))
@@ -88,20 +83,22 @@ def measure() -> dict[str, Any]:
     ) -> None:
         """A few calls in a row, each on memory that is in no cache, and then their checks."""
         nonlocal cursor
-        (copy, wrap), length, calls, results = ways[way], size // 4, [], []
-        for _ in range(min(8, max(1, nbytes // 4 // size))):
+        copy, wrap = ways[way], wraps.get(way.split()[-1], lambda array: array)
+        length, calls, results = size // 4, [], []
+        for _ in range(min(8 if size > 2**16 else 16, max(1, nbytes // 4 // size))):
             cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
             part = slice(cursor, cursor + length)
-            calls.append((wrap(device[part]) if wrap else device[part], target[part], part))
+            calls.append((wrap(device[part]), target[part], part))
         cuda.synchronize()
         with on_cores(cores):
+            faults, cpu = page_faults(), time.process_time()
             for source, out, part in calls:
-                faults, cpu, start = page_faults(), time.process_time(), time.perf_counter()
+                start = time.perf_counter()
                 results.append((copy(source, out), part))
                 samples[series, size].append(time.perf_counter() - start)
-                if size == nbytes // 4 and series == way:
-                    samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
-                    facts[f"faults, {way}"] = page_faults() - faults
+            if size == nbytes // 4 and series == way:  # at this size, a turn is one call
+                samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
+                facts[f"faults, {way}"] = page_faults() - faults
         for result, part in results:
             pieces = [np.split(a, max(1, size // 2**22)) for a in (np.asarray(result), data[part])]
             check = checkers.map if size > 2**22 else map
@@ -133,8 +130,9 @@ def measure() -> dict[str, Any]:
         for way in [w for w in ways if re.search(", (download|tuned|plain: numba)", w)]:
             take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
             time.sleep(0.02)
-    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
-    return {"facts": facts, "timings": [t for t in timings if t["series"] != "warm-up"]}
+    kept = sorted(each for each in samples.items() if each[0][0] != "warm-up")
+    timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in kept]
+    return {"facts": facts, "timings": timings}
 
 
 def page_faults() -> int:
@@ -179,11 +177,9 @@ def optional(name: str) -> Any:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        return (
-            library
-            if (library.devices("gpu") if name == "jax" else library.cuda.is_available())
-            else None
-        )
+        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
+            return library
+    return None
 
 
 def size_that_fits(wanted: int) -> int:

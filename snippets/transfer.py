@@ -15,7 +15,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -62,9 +62,7 @@ def upload(host: Any, out: Any = None, *, threads: int | None = None) -> Any:
         host = host.astype(host.dtype.newbyteorder("="))
     if out is None:
         with _using(_callers_context()):
-            from numba import cuda
-
-            out = cuda.device_array(host.shape, host.dtype, order="F" if host.flags.fnc else "C")
+            return _upload_to_new(host, threads)
     device = _DeviceArray(out, "out")
     device.check_match(host, device.read_only)
     ordered = host.transpose(device.axes) if device.axes else host
@@ -122,8 +120,9 @@ class _DeviceArray:
             raise TypeError(f"`{name}` holds Python objects or a mask, which cannot be copied.")
         if hasattr(array, "is_conj") and (array.is_conj() or array.is_neg()):
             raise ValueError(f"`{name}` is a lazy view: call .resolve_conj().resolve_neg() on it.")
-        # numba's interface calls a broadcast array contiguous, so prefer the array's own word.
-        strides = getattr(array, "strides", None) or interface.get("strides")
+        strides = interface.get("strides")
+        if not strides and 0 in getattr(array, "strides", ()):
+            strides = array.strides  # numba's interface calls a broadcast array contiguous
         self.axes = _memory_order(self.shape, strides, self.dtype.itemsize) if strides else None
 
     def check_match(self, host: np.ndarray, read_only: bool) -> None:
@@ -165,6 +164,24 @@ def _check_threads(threads: int) -> None:
         raise ValueError(f"`threads` must be at least 1, not {threads}.")
 
 
+def _upload_to_new(host: np.ndarray, threads: int | None) -> Any:
+    from numba import cuda
+
+    order: Any = "F" if host.flags.fnc else "C"
+    host, made = np.asarray(host, order=order), []
+
+    def allocate() -> int:
+        made.append(cuda.device_array(host.shape, host.dtype, order=order))
+        return int(made[0].__cuda_array_interface__["data"][0])
+
+    # Allocating takes as long as filling a slot, so the threads start on theirs meanwhile.
+    if (lanes := _count_lanes(host, _UP, threads)) > 1:
+        _check(driver.cuCtxSynchronize())
+        if _staging.run(_Job(host.ctypes.data, 0, host.nbytes, True, lanes), allocate):
+            return made[0]
+    return upload(host, cuda.device_array(host.shape, host.dtype, order=order), threads=1)
+
+
 def _copy(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int | None) -> None:
     """In the context that owns the device array, whichever is current."""
     if not host.nbytes:
@@ -196,11 +213,9 @@ def _copy_here(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int |
                 _small.memory[:nbytes] = host.ravel().view(np.uint8)
                 _check(_copy_once(device.address, _small.address, nbytes, stream))
                 return
-    address = host.ctypes.data
-    if nbytes >= way.least_bytes and not _is_pinned(address):
-        lanes = _count_lanes(nbytes, way, threads)
-        if lanes > 1 and _staging.run(_Job(address, device.address, nbytes, way.upward, lanes)):
-            return
+    address, lanes = host.ctypes.data, _count_lanes(host, way, threads)
+    if lanes > 1 and _staging.run(_Job(address, device.address, nbytes, way.upward, lanes)):
+        return
     to, origin = (device.address, address) if way.upward else (address, device.address)
     result = _copy_once(to, origin, nbytes, stream)
     if not (result[0] and _is_pinned(address)):
@@ -220,12 +235,15 @@ def _copy_once(to: int, origin: int, nbytes: int, stream: Any) -> Any:
     return queued if queued[0] else finished
 
 
-def _count_lanes(nbytes: int, way: _Way, threads: int | None) -> int:
+def _count_lanes(host: np.ndarray, way: _Way, threads: int | None) -> int:
+    """How many threads should share this copy. One means a plain driver call."""
+    if host.nbytes < way.least_bytes or _is_pinned(host.ctypes.data):
+        return 1
     if threads is not None:
         return min(threads, _MAX_THREADS)
     cores = _usable_cores()
     # About ten fill a PCIe 5 link. Many more get in each other's way, and can halve the speed.
-    return 1 if cores < way.least_cores else min(cores, 10 if nbytes < 128 * _MiB else 12)
+    return 1 if cores < way.least_cores else min(cores, 10 if host.nbytes < 128 * _MiB else 12)
 
 
 class _Job:
@@ -237,6 +255,7 @@ class _Job:
         self.queue = deque(range(-(host % _CHUNK), nbytes, _CHUNK))
         self.busy = [threading.Lock() for _ in range(min(lanes, len(self.queue)))]
         self.errors: list[BaseException] = []
+        self.allocated: SimpleQueue[None] = SimpleQueue()  # waited for while `device` is 0
 
     def work(self, lane: int, context: Any, staging: int) -> None:
         with self.busy[lane]:
@@ -256,6 +275,7 @@ class _Job:
         while True:
             try:
                 self.queue.clear()
+                self.allocated.put(None)
                 for lock in self.busy:
                     with lock:
                         pass
@@ -274,6 +294,10 @@ class _Job:
     def _send(self, stream: Any, slot: int, other: int) -> None:
         for at, size in self._chunks():
             ctypes.memmove(slot, self.host + at, size)  # while `other` is on the wire
+            if not self.device:
+                self.allocated.put(self.allocated.get())  # and pass the word on
+            if not self.device:  # allocating failed
+                return
             _check(driver.cuStreamSynchronize(stream))
             _check(driver.cuMemcpyHtoDAsync(self.device + at, slot, size, stream))
             slot, other = other, slot
@@ -350,7 +374,7 @@ class _Staging(_Buffer):
         # Not a ThreadPoolExecutor: Ctrl-C inside its `submit` can leave one of its locks held.
         self.workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
 
-    def run(self, job: _Job) -> bool:
+    def run(self, job: _Job, allocate: Callable[[], int] | None = None) -> bool:
         """False if pinning is refused, and nothing was copied."""
         context = _check(driver.cuCtxGetCurrent())
         with self.lock:
@@ -360,6 +384,9 @@ class _Staging(_Buffer):
             try:
                 for lane, (_, inbox) in enumerate(self.workers[: len(job.busy) - 1], 1):
                     inbox.put((job, lane, context, self.address))
+                if allocate:
+                    job.device = allocate()
+                    job.allocated.put(None)
                 job.work(0, context, self.address)
             finally:
                 job.stop()

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -155,6 +156,22 @@ def test_an_error_in_one_thread_stops_them_all(failing_call, monkeypatch):
             download(device, out, threads=8)
     assert_nothing_writes(out)
     assert round_trip()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_threads_wait_for_a_slow_allocation_and_survive_a_failed_one(fails, monkeypatch):
+    allocate = cuda.device_array
+
+    def slowly(*arguments, **options):
+        time.sleep(0.05)
+        if fails:
+            raise MemoryError
+        return allocate(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError) if fails else nullcontext():
+        patch.setattr(cuda, "device_array", slowly)
+        assert round_trip(1) and round_trip(2, 8 * MiB)
+    assert round_trip(3)
 
 
 def test_ctrl_c_at_any_moment():
