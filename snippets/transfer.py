@@ -30,7 +30,7 @@ _MAX_THREADS = 16
 _MADV_WIPEONFORK = 18
 _OWNER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
 _GPU = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-_DEFAULT_STREAM, _PER_THREAD_STREAM = driver.CUstream(0), driver.CUstream(2)
+_DEFAULT_STREAM = driver.CUstream(0)
 
 
 class _Way(NamedTuple):
@@ -264,7 +264,7 @@ class _Job:
             slots = staging + 2 * lane * _CHUNK, staging + (2 * lane + 1) * _CHUNK
             try:
                 _check(driver.cuCtxSetCurrent(context))
-                with _stream_for(lane) as stream:
+                with _new_stream() as stream:
                     (self._send if self.upward else self._receive)(stream, *slots)
             except BaseException as error:
                 self.queue.clear()
@@ -314,12 +314,9 @@ class _Job:
 
 
 @contextmanager
-def _stream_for(lane: int) -> Iterator[Any]:
-    """Either kind runs after the default stream's work, as an ordinary copy would."""
-    if lane:
-        yield _PER_THREAD_STREAM
-        return
-    # Not for the caller: once its per-thread stream exists, a child that it forks crashes at exit.
+def _new_stream() -> Iterator[Any]:
+    """It runs after the default stream's work, as an ordinary copy would."""
+    # Not the per-thread stream: once one exists, a forked child crashes at exit.
     stream = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_DEFAULT))
     try:
         yield stream
