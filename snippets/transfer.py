@@ -1,4 +1,4 @@
-"""Copy NumPy arrays to and from the GPU at close to the speed of pinned memory.
+"""Copy large NumPy arrays to and from the GPU several times as fast as a plain copy.
 
 CUDA passes an ordinary array through a pinned buffer on one core. This shares that work among
 threads. A device array is anything with `__cuda_array_interface__`: numba, CuPy or PyTorch.
@@ -25,7 +25,7 @@ import numpy as np
 from cuda.bindings import driver
 
 _KiB, _MiB = 2**10, 2**20
-_CHUNK = 2 * _MiB  # with less, threads queue up for the driver; with more, the copying slows
+_CHUNK = 2 * _MiB  # with less, threads queue up for the driver
 _MAX_THREADS = 16
 _MADV_WIPEONFORK = 18
 _OWNER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
@@ -242,7 +242,7 @@ def _count_lanes(host: np.ndarray, way: _Way, threads: int | None) -> int:
     if threads is not None:
         return min(threads, _MAX_THREADS)
     cores = _usable_cores()
-    # About ten fill a PCIe 5 link. Many more get in each other's way, and can halve the speed.
+    # Many more than ten get in each other's way, and can halve the speed.
     return 1 if cores < way.least_cores else min(cores, 10 if host.nbytes < 128 * _MiB else 12)
 
 
