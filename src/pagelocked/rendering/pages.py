@@ -109,7 +109,8 @@ class Pages:
         if self.book.questions[about].unmeasured:
             return "No measurements yet."
         contents = []
-        for standing in self.book.standings[about]:
+        # The first tab is the open one, so it should have something to show.
+        for standing in sorted(self.book.standings[about], key=lambda each: not each.figures):
             source = standing.source
             try:
                 body = caller(Evidence(standing.figures)) if standing.figures else None
