@@ -80,8 +80,8 @@ def test_choosing_a_machine_shows_its_numbers(page, demo):
 
 def test_the_open_tab_is_one_with_numbers(page, demo):
     runs = [made_up_run()] * 3
-    demo.write_record(demo.root / "results/z.json", runs, machine(label="Old"), fingerprint="0")
-    demo.write_record(demo.root / "results/a.json", runs, machine(label="Older"), fingerprint="0")
+    demo.write_record(demo.shipped, runs, fingerprint="0")
+    demo.write_record(demo.root / "results/other.json", runs, machine(label="Other"))
     assert demo.mkdocs().returncode == 0
     page.goto((demo.root / "site/questions/demo.html").as_uri())
     assert "Mapping: anonymous" in page.locator(".tabbed-block:visible").inner_text()

@@ -1,12 +1,13 @@
 """One machine's figures as a page shows them: the `m` of `{% call(m) per_machine() %}`."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal
 
 from pagelocked import units
-from pagelocked.checking.figures import Figures, MissingNumberError
+from pagelocked.checking.figures import Figures
 from pagelocked.errors import PagelockedError
 from pagelocked.rendering import charts, markup
 from pagelocked.rendering.charts import Point, Scale
@@ -77,10 +78,10 @@ class Evidence:
         figures = self._figures
 
         def ratio(pattern: str, x: float) -> str:
-            try:
-                winner = figures.fastest(pattern, x)
-            except MissingNumberError:
-                return "not run"
+            field = fnmatch.filter(figures.known(), pattern)
+            if not field or any(x not in figures.xs(rival) for rival in field):
+                return "not run"  # the fastest of a few would pass for the fastest of all
+            winner = figures.fastest(pattern, x)
             who = f" ({winner.rpartition(', ')[2]})" if "*" in pattern else ""
             return units.times(figures.speedup(series, pattern, x)) + who
 
