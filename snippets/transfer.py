@@ -34,7 +34,7 @@ _DEFAULT_STREAM = driver.CUstream(0)
 
 
 class _Way(NamedTuple):
-    """A direction, and the size and cores from which threads beat one driver call."""
+    """A direction, and the size and cores from which threads share the copy."""
 
     upward: bool
     least_bytes: int
@@ -205,7 +205,7 @@ def _copy_here(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int |
         stream, waited = device.stream, driver.cuStreamSynchronize(device.stream)
     _check(waited)
     nbytes = host.nbytes
-    if way.upward and 32 * _KiB < nbytes <= 64 * _KiB:  # the driver is slow at just these sizes
+    if way.upward and 32 * _KiB < nbytes <= 64 * _KiB:  # here a pinned slot beats a plain copy
         with _small.lock:
             if _small.memory is None:
                 _small.open()
