@@ -35,7 +35,7 @@ def test_a_plain_install_builds_the_site_from_any_folder(way, programs, tmp_path
     run(programs / "pagelocked", "build", cwd=tmp_path)
     assert "H200" in (tmp_path / "site/questions/uva.html").read_text()
     assert sorted(installed.rglob("*")) == before
-    assert "verified on H200" in (tmp_path / "site/snippets/transfer.html").read_text()
+    assert "verified on H100" in (tmp_path / "site/snippets/transfer.html").read_text()
     find = "import importlib.util as u; assert u.find_spec('pagelocked.snippets.transfer')"
     run(programs / "python", "-c", find, cwd=tmp_path)
     assert not (installed.parent / "numba").exists()

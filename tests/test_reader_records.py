@@ -98,7 +98,7 @@ def test_every_real_page_builds_unmeasured(tmp_path):
 
 def build_the_real_site_for_a_small_machine(folder, on):
     """It has little memory and no nvcc, CuPy, PyTorch or JAX, and its user may not mlock."""
-    record = storage.load(ROOT / "results/h200.json")
+    record = storage.load(ROOT / "results/h100.json")
     record.machine = on
     for result in record.examples.values():
         if result.twin:
