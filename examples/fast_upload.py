@@ -95,6 +95,21 @@ def measure() -> dict[str, Any]:
             check_and_poison[1024, 256](cuda.as_cuda_array(result), expected[part], wrong)
         assert not wrong.copy_to_host()[0], f"wrong bytes from {way}"
 
+    threads = ThreadPoolExecutor(16)
+    slots = np.ones((min(12, len(os.sched_getaffinity(0))), 2**19), np.int32)
+
+    def copy_alone(series: str) -> None:
+        """Only the CPU's part of `upload`: as many threads copy into small buffers."""
+        pieces = iter(data[: nbytes // 4].reshape(-1, slots.shape[1]))
+
+        def fill(slot: np.ndarray) -> None:
+            for piece in pieces:
+                np.copyto(slot, piece)
+
+        start = time.perf_counter()
+        list(threads.map(fill, slots))
+        samples[series, nbytes].append(time.perf_counter() - start)
+
     sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
     for turn in range(1 + ROUNDS):
         if turn:
@@ -107,6 +122,7 @@ def measure() -> dict[str, Any]:
                 elif way != "pinned" and sum(samples.get((way, size), [])) < ENOUGH:
                     take_turn(way, size, way if turn else "warm-up")
             time.sleep(0.02)  # PyTorch's threads spin for a while after their work
+        copy_alone("copying alone" if turn else "warm-up")
         pinned = None
         cuda.current_context().memory_manager.deallocations.clear()
     for way in ways:

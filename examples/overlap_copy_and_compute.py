@@ -1,5 +1,6 @@
 """How much does overlapping copies with a kernel save? Needs pipeline.py."""
 
+import os
 import re
 import sys
 import time
@@ -47,13 +48,17 @@ def measure() -> dict[str, Any]:
         device_in.copy_to_device(source, stream=up)
         expected.copy_to_host(out, stream=down)
 
-    def timed(call: Callable[[], object], result: np.ndarray | None = None) -> float:
+    def timed(
+        call: Callable[[], object],
+        result: np.ndarray | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> float:
         cuda.synchronize()
         with cuda.defer_cleanup():
-            start = time.perf_counter()
+            start = clock()
             call()
             cuda.synchronize()
-            took = time.perf_counter() - start
+            took = clock() - start
         if result is not None:
             device_out.copy_to_device(result)
             check_and_poison[1024, 256](device_out, expected, wrong)
@@ -66,7 +71,7 @@ def measure() -> dict[str, Any]:
     for _ in range(3):  # make the kernel about as long as a copy
         steps = max(1, round(steps * timed(upload) / timed(kernel)))
     whole = partial(pipeline, launch, source, out)
-    for turn in range(4):
+    for turn in range(7):
         ways: list[Any] = [
             ("upload", nbytes, upload, None),
             ("kernel", nbytes, kernel, None),
@@ -82,6 +87,14 @@ def measure() -> dict[str, Any]:
             ]
         for series, x, call, result in ways:
             samples[series, x].append(timed(call, result))
+    cores = sorted(os.sched_getaffinity(0))
+    priced: list[Any] = [("serial", serial), ("pipeline", whole)]
+    for series, call in 2 * priced:
+        for few in [count for count in (2, 4) if count < len(cores)]:
+            os.sched_setaffinity(0, cores[:few])  # one thread does all the work
+            samples[f"{few} cores, {series}", nbytes].append(timed(call, out))
+        os.sched_setaffinity(0, cores)
+        samples[f"CPU time, {series}", nbytes].append(timed(call, out, time.process_time))
     timings = [dict(series=s, x=x, bytes=nbytes, seconds=t) for (s, x), t in samples.items()]
     timings += timeline(launch, source, out)
     return {"facts": {"array bytes": nbytes, "kernel steps": steps}, "timings": timings}

@@ -61,6 +61,8 @@ def measure() -> dict[str, Any]:
     for turn in range(3):
         for size in [*(4**n for n in range(8, 14) if 4**n < nbytes), nbytes]:
             for way in ways:
+                if size < nbytes:  # so that no way pays for the one before it
+                    time_copies(way, size, 1)
                 samples[f"once, {way}", size, size].append(time_copies(way, size, 1))
         for copies in (1, 2, 4, 8) if turn == 1 else (1,):
             for way in ways:

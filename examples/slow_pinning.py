@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import re
 import sys
 import time
@@ -31,9 +32,11 @@ def measure() -> dict[str, Any]:
 
     def timed(series: str, call: Callable[..., Any], *arguments: Any) -> Any:
         cuda.synchronize()
-        start = time.perf_counter()
+        cpu, start = time.process_time(), time.perf_counter()
         result = call(*arguments)
         samples[series].append(time.perf_counter() - start)
+        if series in ("cuMemHostAlloc", "pinned_empty"):
+            samples[f"CPU time, {series}"].append(time.process_time() - cpu)
         assert not (isinstance(result, tuple) and result[0]), f"{series}: {result}"
         return result
 
@@ -56,6 +59,12 @@ def measure() -> dict[str, Any]:
         growth.append(resident_bytes() - before)
         copy_through("pinned_empty", held[0])
         timed("free pinned_empty", held.clear)
+
+    cores = sorted(os.sched_getaffinity(0))
+    for few in 2 * [count for count in (2, 4) if count < len(cores)]:
+        os.sched_setaffinity(0, cores[:few])  # the threads that it starts inherit this
+        timed(f"{few} cores, pinned_empty", pinned_empty, nbytes // 8, np.int64)
+    os.sched_setaffinity(0, cores)
 
     for pages, advice, touch in [
         ("untouched", mmap.MADV_NOHUGEPAGE, False),

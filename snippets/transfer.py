@@ -25,7 +25,9 @@ import numpy as np
 from cuda.bindings import driver
 
 _KiB, _MiB = 2**10, 2**20
-_CHUNK = 2 * _MiB  # with less, threads queue up for the driver
+_PIECE = 2 * _MiB  # what a thread copies at a time: with less, they queue up for Python's lock
+_CHUNK = 4 * _PIECE  # the most that the driver copies at a time
+_SLOTS = 6  # chunks under way at once: a larger ring is slower
 _MAX_THREADS = 16
 _MADV_WIPEONFORK = 18
 _OWNER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
@@ -34,16 +36,17 @@ _DEFAULT_STREAM = driver.CUstream(0)
 
 
 class _Way(NamedTuple):
-    """A direction, and the size and cores from which threads share the copy."""
+    """A direction, the size and cores from which threads share the copy, and how many may."""
 
     upward: bool
     least_bytes: int
     least_cores: int
+    most_threads: int = 12  # more get in each other's way
 
 
 _UP = _Way(upward=True, least_bytes=8 * _MiB, least_cores=2)
-_DOWN = _Way(upward=False, least_bytes=16 * _MiB, least_cores=4)
-_DOWN_TO_NEW = _DOWN._replace(least_cores=2)  # page faults give threads more to share
+_DOWN = _Way(upward=False, least_bytes=32 * _MiB, least_cores=4)
+_DOWN_TO_NEW = _DOWN._replace(least_cores=2, most_threads=15)  # page faults are more work to share
 
 
 def upload(host: Any, out: Any = None, *, threads: int | None = None) -> Any:
@@ -174,10 +177,9 @@ def _upload_to_new(host: np.ndarray, threads: int | None) -> Any:
         made.append(cuda.device_array(host.shape, host.dtype, order=order))
         return int(made[0].__cuda_array_interface__["data"][0])
 
-    # Allocating takes as long as filling a slot, so the threads start on theirs meanwhile.
-    if (lanes := _count_lanes(host, _UP, threads)) > 1:
+    if (count := _count_threads(host, _UP, threads)) > 1:
         _check(driver.cuCtxSynchronize())
-        if _staging.run(_Job(host.ctypes.data, 0, host.nbytes, True, lanes), allocate):
+        if _staging.run(_Job(host, _UP, count, _DEFAULT_STREAM), allocate):
             return made[0]
     return upload(host, cuda.device_array(host.shape, host.dtype, order=order), threads=1)
 
@@ -210,11 +212,11 @@ def _copy_here(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int |
             if _small.memory is None:
                 _small.open()
             if _small.memory is not None:
-                _small.memory[:nbytes] = host.ravel().view(np.uint8)
+                _small.memory[_small.offset : _small.offset + nbytes] = host
                 _check(_copy_once(device.address, _small.address, nbytes, stream))
                 return
-    address, lanes = host.ctypes.data, _count_lanes(host, way, threads)
-    if lanes > 1 and _staging.run(_Job(address, device.address, nbytes, way.upward, lanes)):
+    address, count = host.ctypes.data, _count_threads(host, way, threads)
+    if count > 1 and _staging.run(_Job(host, way, count, stream), lambda: device.address):
         return
     to, origin = (device.address, address) if way.upward else (address, device.address)
     result = _copy_once(to, origin, nbytes, stream)
@@ -235,93 +237,123 @@ def _copy_once(to: int, origin: int, nbytes: int, stream: Any) -> Any:
     return queued if queued[0] else finished
 
 
-def _count_lanes(host: np.ndarray, way: _Way, threads: int | None) -> int:
-    """How many threads should share this copy. One means a plain driver call."""
-    if host.nbytes < way.least_bytes or _is_pinned(host.ctypes.data):
+def _count_threads(host: np.ndarray, way: _Way, threads: int | None) -> int:
+    """How many should share this copy. One means a plain driver call."""
+    if host.nbytes < way.least_bytes or _is_pinned(host.ctypes.data) or sys.is_finalizing():
         return 1
     if threads is not None:
         return min(threads, _MAX_THREADS)
     cores = _usable_cores()
-    # Many more than ten get in each other's way, and can halve the speed.
-    return 1 if cores < way.least_cores else min(cores, 10 if host.nbytes < 128 * _MiB else 12)
+    return 1 if cores < way.least_cores else min(cores, way.most_threads)
 
 
 class _Job:
-    """One staged copy. Each lane is a thread that takes chunks from the queue until it is empty."""
+    """One staged copy, in chunks that pass through a ring of pinned slots.
 
-    def __init__(self, host: int, device: int, nbytes: int, upward: bool, lanes: int) -> None:
-        self.host, self.device, self.nbytes, self.upward = host, device, nbytes, upward
-        # Chunks end where huge pages do, so that no two threads fault on one page of a new array.
-        self.queue = deque(range(-(host % _CHUNK), nbytes, _CHUNK))
-        self.busy = [threading.Lock() for _ in range(min(lanes, len(self.queue)))]
-        self.errors: list[BaseException] = []
-        self.allocated: SimpleQueue[None] = SimpleQueue()  # waited for while `device` is 0
+    Threads copy pieces of a chunk between the host array and its slot. Only the caller talks to
+    the driver, once a chunk: threads that do so themselves wait for each other.
+    """
 
-    def work(self, lane: int, context: Any, staging: int) -> None:
-        with self.busy[lane]:
-            if not self.queue:  # woken too late: the call may have returned
-                return
-            slots = staging + 2 * lane * _CHUNK, staging + (2 * lane + 1) * _CHUNK
-            try:
-                _check(driver.cuCtxSetCurrent(context))
-                with _new_stream() as stream:
-                    (self._send if self.upward else self._receive)(stream, *slots)
-            except BaseException as error:
-                self.queue.clear()
-                self.errors.append(error)
+    def __init__(self, host: np.ndarray, way: _Way, threads: int, stream: Any) -> None:
+        self.host, self.nbytes, self.upward = host.ctypes.data, host.nbytes, way.upward
+        # Few threads get a smaller ring, to spare the cache.
+        chunk = min(_CHUNK, _PIECE * max(1, threads // 3))
+        # A download's pieces end where huge pages do, so that no two threads fault on one page.
+        self.chunks = range(0 if way.upward else -(self.host % _PIECE), self.nbytes, chunk)
+        self.busy = [threading.Lock() for _ in range(min(threads, self.nbytes // _PIECE))]
+        self.pieces: SimpleQueue[Any] = SimpleQueue()
+        self.stream, self.device, self.ring, self.stopped = stream, 0, 0, False
+        self.events: list[Any] = []
+
+    def run(self, ring: int, find_device: Callable[[], int]) -> None:
+        self.ring = ring
+        (self._send if self.upward else self._receive)(find_device)
+        _check(driver.cuStreamSynchronize(self.stream))
+
+    def work(self, worker: int) -> None:
+        with self.busy[worker]:
+            for to, origin, size, pending in iter(self.pieces.get, None):
+                if not self.stopped:
+                    ctypes.memmove(to, origin, size)
+                pending.release()
+            self.pieces.put(None)  # pass the word on
 
     def stop(self) -> None:
-        """Returns only when no thread is copying, however often Ctrl-C is pressed."""
+        """Returns only when nothing is copying, however often Ctrl-C is pressed."""
         while True:
-            try:
-                self.queue.clear()
-                self.allocated.put(None)
+            with suppress(BaseException):
+                self.stopped = True
+                self.pieces.put(None)
                 for lock in self.busy:
                     with lock:
                         pass
-                if self.errors:  # an interrupted lane may have left a copy in flight
-                    driver.cuCtxSynchronize()
+                driver.cuStreamSynchronize(self.stream)
                 return
-            except BaseException as error:
-                self.errors.append(error)
 
-    def _chunks(self) -> Iterator[tuple[int, int]]:
-        with suppress(IndexError):
-            while True:
-                at = self.queue.popleft()
-                yield max(at, 0), min(at + _CHUNK, self.nbytes) - max(at, 0)
+    def _send(self, find_device: Callable[[], int]) -> None:
+        count = len(self.chunks)
+        filling = deque(map(self._share, range(min(count, _SLOTS))))
+        self.device = find_device()  # if that allocates, the threads fill the ring meanwhile
+        for index in range(count):
+            _acquire(filling.popleft())
+            self._enqueue(index)
+            if 0 < index <= count - _SLOTS:
+                self._await(index - 1)
+                filling.append(self._share(index - 1 + _SLOTS))
 
-    def _send(self, stream: Any, slot: int, other: int) -> None:
-        for at, size in self._chunks():
-            ctypes.memmove(slot, self.host + at, size)  # while `other` is on the wire
-            if not self.device:
-                self.allocated.put(self.allocated.get())  # and pass the word on
-            if not self.device:  # allocating failed
-                return
-            _check(driver.cuStreamSynchronize(stream))
-            _check(driver.cuMemcpyHtoDAsync(self.device + at, slot, size, stream))
-            slot, other = other, slot
-        _check(driver.cuStreamSynchronize(stream))
+    def _receive(self, find_device: Callable[[], int]) -> None:
+        self.device = find_device()
+        emptying: deque[list[threading.Lock]] = deque()
+        for index in range(len(self.chunks) + 1):
+            if index < len(self.chunks):
+                if index >= _SLOTS:
+                    _acquire(emptying.popleft())
+                self._enqueue(index)
+            if index:
+                self._await(index - 1)
+                emptying.append(self._share(index - 1))
+        while emptying:
+            _acquire(emptying.pop())
 
-    def _receive(self, stream: Any, slot: int, other: int) -> None:
-        arrived = self.host, other, 0
-        for at, size in self._chunks():
-            _check(driver.cuMemcpyDtoHAsync(slot, self.device + at, size, stream))
-            ctypes.memmove(*arrived)  # while `slot` is on the wire
-            _check(driver.cuStreamSynchronize(stream))
-            arrived, slot, other = (self.host + at, slot, size), other, slot
-        ctypes.memmove(*arrived)
+    def _parts(self, index: int, step: int) -> Iterator[tuple[int, int, int]]:
+        """For each part of a chunk: its offset in the array, its address in the ring, its size."""
+        start, slot = self.chunks[index], self.ring + index % _SLOTS * self.chunks.step
+        for edge in range(start, min(start + self.chunks.step, self.nbytes), step):
+            at = max(edge, 0)
+            yield at, slot + at - start, min(edge + step, self.nbytes) - at
+
+    def _share(self, index: int) -> list[threading.Lock]:
+        """Hands a chunk to the threads. Each lock is released when its piece is copied."""
+        locks = []
+        for at, staged, size in self._parts(index, _PIECE):
+            locks.append(pending := threading.Lock())
+            pending.acquire()
+            ends = (staged, self.host + at) if self.upward else (self.host + at, staged)
+            self.pieces.put((*ends, size, pending))
+        if index == len(self.chunks) - 1:
+            self.pieces.put(None)
+        return locks
+
+    def _enqueue(self, index: int) -> None:
+        """Hands a chunk to the driver."""
+        [(at, staged, size)] = self._parts(index, self.chunks.step)
+        if self.upward:
+            _check(driver.cuMemcpyHtoDAsync(self.device + at, staged, size, self.stream))
+        else:
+            _check(driver.cuMemcpyDtoHAsync(staged, self.device + at, size, self.stream))
+        if index < 2:
+            untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self.events.append(_check(driver.cuEventCreate(untimed)))
+        _check(driver.cuEventRecord(self.events[index % 2], self.stream))
+
+    def _await(self, index: int) -> None:
+        """Waits for one of the last two chunks that the driver was given."""
+        _check(driver.cuEventSynchronize(self.events[index % 2]))
 
 
-@contextmanager
-def _new_stream() -> Iterator[Any]:
-    """It runs after the default stream's work, as an ordinary copy would."""
-    # Not the per-thread stream: once one exists, a forked child crashes at exit.
-    stream = _check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_DEFAULT))
-    try:
-        yield stream
-    finally:
-        driver.cuStreamDestroy(stream)
+def _acquire(locks: list[threading.Lock]) -> None:
+    for lock in reversed(locks):  # the last to be released first, so as to sleep only once
+        lock.acquire()
 
 
 class _Buffer:
@@ -330,22 +362,23 @@ class _Buffer:
     refused = False
 
     def __init__(self, size: int) -> None:
-        self.size, self.lock, self.pid, self.address = size, threading.Lock(), 0, 0
-        self.memory: np.ndarray | None = None
+        self.size, self.lock = size, threading.Lock()
+        self.pid = self.offset = self.address = 0
+        self.memory: Any = None
 
     def open(self) -> bool:
         if _Buffer.refused:
             return False
         if self.memory is None:
-            mapping = mmap.mmap(-1, self.size + _CHUNK, access=mmap.ACCESS_COPY)
+            mapping = mmap.mmap(-1, self.size + _PIECE, access=mmap.ACCESS_COPY)
             if sys.platform == "linux":
                 # Sharing these pages with a forked child could part them from the GPU's.
                 for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
                     with suppress(OSError):
                         mapping.madvise(advice)
-            padded = np.frombuffer(mapping, np.uint8)
-            memory = padded[-padded.ctypes.data % _CHUNK :][: self.size]
-            self.pid, self.address, self.memory = os.getpid(), memory.ctypes.data, memory
+            start = np.frombuffer(mapping, np.uint8).ctypes.data
+            self.offset = -start % _PIECE
+            self.pid, self.address, self.memory = os.getpid(), start + self.offset, mapping
         if not _is_pinned(self.address):  # not yet, or its context was reset
             portable = driver.CU_MEMHOSTREGISTER_PORTABLE
             if error := driver.cuMemHostRegister(self.address, self.size, portable)[0]:
@@ -364,31 +397,28 @@ class _Buffer:
 
 
 class _Staging(_Buffer):
-    """Two slots for each lane, and their threads. The caller is lane 0."""
+    """The ring of slots, and the threads."""
 
     def __init__(self) -> None:
-        super().__init__(2 * _MAX_THREADS * _CHUNK)
+        super().__init__(_SLOTS * _CHUNK)
         # Not a ThreadPoolExecutor: Ctrl-C inside its `submit` can leave one of its locks held.
         self.workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
 
-    def run(self, job: _Job, allocate: Callable[[], int] | None = None) -> bool:
-        """False if pinning is refused, and nothing was copied."""
-        context = _check(driver.cuCtxGetCurrent())
+    def run(self, job: _Job, find_device: Callable[[], int]) -> bool:
+        """False if pinning or threads are refused, and nothing was copied."""
         with self.lock:
-            if not self.open():
+            if not (self.open() and self._hire(len(job.busy))):
                 return False
-            self._hire(len(job.busy) - 1)
             try:
-                for lane, (_, inbox) in enumerate(self.workers[: len(job.busy) - 1], 1):
-                    inbox.put((job, lane, context, self.address))
-                if allocate:
-                    job.device = allocate()
-                    job.allocated.put(None)
-                job.work(0, context, self.address)
-            finally:
+                for worker, (_, inbox) in enumerate(self.workers[: len(job.busy)]):
+                    inbox.put((job, worker))
+                job.run(self.address, find_device)
+            except BaseException:
                 job.stop()
-        if job.errors:
-            raise job.errors.pop(0)
+                raise
+            finally:
+                for event in job.events:
+                    driver.cuEventDestroy(event)
         return True
 
     def close(self) -> None:
@@ -398,10 +428,10 @@ class _Staging(_Buffer):
             thread.join()
         super().close()
 
-    def _hire(self, wanted: int) -> None:
+    def _hire(self, wanted: int) -> bool:
         def serve(inbox: SimpleQueue[Any]) -> None:
-            for job, *arguments in iter(inbox.get, None):
-                job.work(*arguments)
+            for job, worker in iter(inbox.get, None):
+                job.work(worker)
 
         with suppress(RuntimeError):  # Python is exiting, or may start no more threads
             while len(self.workers) < wanted:
@@ -413,6 +443,7 @@ class _Staging(_Buffer):
                 finally:
                     if (thread, inbox) not in self.workers:  # Ctrl-C: it may be running, unlisted
                         inbox.put(None)
+        return bool(self.workers)
 
 
 _small, _staging = _Buffer(64 * _KiB), _Staging()

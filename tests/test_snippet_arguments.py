@@ -100,17 +100,21 @@ def test_a_device_layout_is_accepted_exactly_when_some_order_of_axes_packs_it():
                 transfer._memory_order(view.shape, view.strides, view.itemsize)
 
 
-def test_chunks_cover_an_array_once_and_fit_their_slots():
+@pytest.mark.parametrize("way", [transfer._UP, transfer._DOWN], ids=["up", "down"])
+def test_chunks_cover_an_array_once_and_fit_their_slots(way):
     rng = np.random.default_rng(2)
     for _ in range(300):
         nbytes = max(1, 2 ** int(rng.integers(34)) + int(rng.integers(-2, 3)))
-        address, lanes = 2**40 + int(rng.choice([0, 1, 16, MiB, 2 * MiB - 1])), rng.integers(1, 17)
-        job = transfer._Job(address, 0, nbytes, True, lanes)
-        starts, sizes = np.array(sorted(job._chunks())).T
-        assert [*starts, nbytes] == [0, *np.cumsum(sizes)]
-        assert 0 < sizes.min() <= sizes.max() <= transfer._CHUNK
-        assert not ((address + starts[1:]) % 4096).any()
-        assert 1 <= len(job.busy) <= lanes
+        address = 2**40 + int(rng.choice([0, 1, 16, MiB, 2 * MiB - 1]))
+        host = SimpleNamespace(nbytes=nbytes, ctypes=SimpleNamespace(data=address))
+        job = transfer._Job(host, way, int(rng.integers(2, 17)), None)
+        for step in (transfer._PIECE, job.chunks.step):
+            parts = [part for index in range(len(job.chunks)) for part in job._parts(index, step)]
+            starts, staged, sizes = np.array(parts).T
+            assert [*starts, nbytes] == [0, *np.cumsum(sizes)]
+            assert 0 < sizes.min() <= sizes.max() <= step
+            assert 0 <= staged.min() < (staged + sizes).max() <= transfer._staging.size
+            assert not ((starts[1:] + (0 if way.upward else address)) % (2 * MiB)).any()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,11 +20,12 @@ class Lazy(threading.local):
 
 
 class MadeUpDriver:
-    CUresult, CUstream_flags = driver.CUresult, driver.CUstream_flags
+    CUresult, CUevent_flags = driver.CUresult, driver.CUevent_flags
     CU_MEMHOSTREGISTER_PORTABLE = 1
 
     def __init__(self):
         self.thread, self.owners, self.copies, self.waits, self.refuses = Lazy(), {}, [], [], False
+        self.is_instant, self.events = False, []
 
     def device_array(self, data, context=101, stream=None):
         self.owners[data.ctypes.data] = context
@@ -62,23 +64,35 @@ class MadeUpDriver:
         return (OK,)
 
     def cuMemcpyAsync(self, to, origin, size, _):
-        self.thread.queued.append((to, origin, size))
+        self.thread.queued.append((len(self.copies), to, origin, size))
         self.copies.append(self.thread.contexts[-1])
-        return (OK,)
-
-    def cuStreamCreate(self, _):
-        return OK, object()
-
-    def cuStreamDestroy(self, _):
-        return (OK,)
+        return self.land(len(self.copies) if self.is_instant else 0)
 
     cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyAsync
+
+    def cuEventCreate(self, _):
+        self.events.append(SimpleNamespace(copies=0))
+        return OK, self.events[-1]
+
+    def cuEventDestroy(self, event):
+        self.events.remove(event)
+        return (OK,)
+
+    def cuEventRecord(self, event, _):
+        event.copies = len(self.copies)
+        return (OK,)
+
+    def cuEventSynchronize(self, event):
+        return self.land(event.copies)
 
     def cuStreamSynchronize(self, stream):
         if not self.thread.queued:
             self.waits.append(stream)
-        while self.thread.queued:
-            ctypes.memmove(*self.thread.queued.pop(0))
+        return self.land(len(self.copies))
+
+    def land(self, copies):
+        while self.thread.queued and self.thread.queued[0][0] < copies:
+            ctypes.memmove(*self.thread.queued.pop(0)[1:])
         return (OK,)
 
 
@@ -100,16 +114,73 @@ def round_trip(cuda, size, threads=None, **options):
     del cuda.owners[device.memory.ctypes.data]
 
 
-@pytest.mark.parametrize("threads", [2, 3, 16])
-@pytest.mark.parametrize("size", [16 * MiB, 18 * MiB - 1, 37 * MiB + 1])
-def test_no_slot_is_touched_while_its_copy_is_pending(cuda, size, threads):
+@pytest.fixture
+def slow_threads(monkeypatch):
+    def memmove(*arguments):
+        time.sleep(0.02)
+        ctypes.memmove(*arguments)
+
+    monkeypatch.setattr(transfer, "ctypes", SimpleNamespace(memmove=memmove))
+
+
+@pytest.mark.parametrize("threads", [2, 7, 16])
+@pytest.mark.parametrize("size", [32 * MiB, 34 * MiB - 1, 83 * MiB + 1])
+def test_no_slot_is_touched_while_the_driver_is_copying_it(cuda, size, threads):
     round_trip(cuda, size, threads)
     assert len(cuda.copies) > 2
+    assert not cuda.events
+
+
+def test_no_slot_is_given_to_the_driver_while_a_thread_is_copying_it(cuda, slow_threads):
+    cuda.is_instant = True
+    round_trip(cuda, 37 * MiB, 4)
+
+
+@pytest.mark.parametrize("failing_call", [0, 1, 5, 12])
+def test_ctrl_c_leaves_nothing_copying(cuda, slow_threads, monkeypatch, failing_call):
+    device, out = cuda.device_array(np.ones(32 * MiB, "u1")), np.zeros(32 * MiB, "u1")
+
+    def interrupted(*arguments):
+        result = cuda.cuMemcpyAsync(*arguments)
+        if len(cuda.copies) > failing_call:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda, "cuMemcpyDtoHAsync", interrupted)
+        transfer.download(device, out)
+    out[:] = 0
+    time.sleep(0.05)
+    assert not (out.any() or cuda.thread.queued or cuda.events)
+    assert transfer.download(device, out).all()
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_it_copies_with_the_threads_that_can_be_started(cuda, monkeypatch, allowed):
+    limit, start = threading.active_count() + allowed, threading.Thread.start
+
+    def limited(thread):
+        if threading.active_count() >= limit:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    round_trip(cuda, 32 * MiB)
+    assert (len(cuda.copies) > 2) == bool(allowed)
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", "c16", "?", "U3", [("x", "f4"), ("when", "m8[D]")]])
+def test_the_small_pinned_slot_takes_any_dtype(cuda, dtype):
+    count = 50_000 // np.dtype(dtype).itemsize // 2
+    data = np.frombuffer(np.random.default_rng(0).bytes(60_000), dtype, 2 * count).reshape(2, -1)
+    device = cuda.device_array(np.zeros_like(data))
+    device.dtype = data.dtype
+    assert transfer.upload(data, device).memory.tobytes() == data.tobytes()
 
 
 @pytest.mark.parametrize("why", ["small", "one core", "pinned"])
 def test_when_one_plain_copy_is_best(cuda, monkeypatch, why):
-    data = np.ones(1000 if why == "small" else 16 * MiB, "u1")
+    data = np.ones(1000 if why == "small" else 32 * MiB, "u1")
     if why == "one core":
         monkeypatch.setattr(transfer, "_usable_cores", lambda: 1)
     if why == "pinned":
@@ -120,14 +191,14 @@ def test_when_one_plain_copy_is_best(cuda, monkeypatch, why):
 
 def test_with_two_cores_only_a_new_destination_is_worth_staging(cuda, monkeypatch):
     monkeypatch.setattr(transfer, "_usable_cores", lambda: 2)
-    device = cuda.device_array(np.ones(16 * MiB, "u1"))
-    transfer.download(device, np.empty(16 * MiB, "u1"))
+    device = cuda.device_array(np.ones(32 * MiB, "u1"))
+    transfer.download(device, np.empty(32 * MiB, "u1"))
     assert len(cuda.copies) == 1
     transfer.download(device)
     assert len(cuda.copies) > 2
 
 
-@pytest.mark.parametrize("size", [1000, 50_000, 16 * MiB])
+@pytest.mark.parametrize("size", [1000, 50_000, 32 * MiB])
 def test_copies_run_in_the_arrays_context_and_the_callers_is_kept(cuda, size):
     cuda.cuCtxSetCurrent(100)
     for context in (101, 100):
@@ -148,12 +219,12 @@ def test_what_is_waited_for(cuda, stream, wait):
 def test_a_refusal_warns_once_and_release_lets_it_try_again(cuda):
     cuda.refuses = True
     with pytest.warns(RuntimeWarning, match="OUT_OF_MEMORY") as caught:
-        round_trip(cuda, 16 * MiB)
+        round_trip(cuda, 32 * MiB)
         round_trip(cuda, 50_000)
     assert (len(caught), len(cuda.copies)) == (1, 4)
     cuda.refuses = False
     transfer.release()
-    round_trip(cuda, 16 * MiB)
+    round_trip(cuda, 32 * MiB)
     assert len(cuda.copies) > 6
 
 
@@ -167,7 +238,7 @@ def test_ctrl_c_while_a_thread_starts_leaves_none_behind(cuda, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        round_trip(cuda, 16 * MiB)
+        round_trip(cuda, 32 * MiB)
     started[0].join(30)
     assert not started[0].is_alive()
 
@@ -175,6 +246,6 @@ def test_ctrl_c_while_a_thread_starts_leaves_none_behind(cuda, monkeypatch):
 def test_release_unpins_and_stops_the_threads(cuda):
     threads = threading.active_count()
     round_trip(cuda, 64 * MiB)
-    assert (threading.active_count(), len(cuda.owners)) == (threads + 3, 1)
+    assert (threading.active_count(), len(cuda.owners)) == (threads + 4, 1)
     transfer.release()
     assert (threading.active_count(), len(cuda.owners)) == (threads, 0)

@@ -9,7 +9,7 @@ from transfer import download, upload
 pytestmark = pytest.mark.gpu
 
 each_path = pytest.mark.parametrize(
-    "shape", [(40, 30), (140, 110), (3000, 2002)], ids=["direct", "small", "staged"]
+    "shape", [(40, 30), (140, 110), (4200, 2002)], ids=["direct", "small", "staged"]
 )
 
 
@@ -50,16 +50,16 @@ def test_random_shapes_of_every_dtype(dtype):
         device = upload(host)
         assert same(device.copy_to_host(), host)
         assert same(download(device), host)
-    for nbytes in (50_000, 17 * MiB):
+    for nbytes in (50_000, 33 * MiB):
         host = noise(nbytes // np.dtype(dtype).itemsize, dtype)
         assert same(download(upload(host)), host)
 
 
-@pytest.mark.parametrize("threads", [None, 1, 2, 3, 100])
+@pytest.mark.parametrize("threads", [None, 1, 2, 7, 100])
 def test_chunk_edges_at_any_alignment(threads):
-    rng, data = np.random.default_rng(threads or 0), noise(76 * MiB)
+    rng, data = np.random.default_rng(threads or 0), noise(78 * MiB)
     device, host = cuda.device_array_like(data), np.empty_like(data)
-    for megabytes in (1 / 32, 1 / 16, 2, 8, 16, 18, 33, 70):
+    for megabytes in (1 / 32, 1 / 16, 2, 8, 18, 32, 48, 55, 72):
         size = int(megabytes * MiB) + int(rng.integers(-1, 2))
         start = 2 * MiB + -data.ctypes.data % (2 * MiB) + int(rng.choice([-1, 0, 1, 77_777]))
         around, part = slice(start - 99, start + size + 99), slice(start, start + size)
@@ -72,7 +72,7 @@ def test_chunk_edges_at_any_alignment(threads):
         assert np.array_equal(host[around], expected)
 
 
-@pytest.mark.parametrize("rows", [4, 6000, 3 * MiB])
+@pytest.mark.parametrize("rows", [4, 6000, 5 * MiB])
 def test_a_view_of_some_fields_neither_changes_nor_invents_the_others(rows):
     records = np.zeros(rows, [("x", "f4"), ("y", "f4")])
     records["x"] = 3
@@ -92,13 +92,13 @@ def test_an_array_over_4_gib():
 
 
 def test_mapped_files(tmp_path):
-    data = noise(20 * MiB)
+    data = noise(36 * MiB)
     device = upload(mapped_file(tmp_path, data, "r"))
     download(device, mapped_file(tmp_path, 0 * data, "r+")).flush()
     assert same(np.fromfile(tmp_path / "data", "u1"), data)
 
 
-@pytest.mark.parametrize("size", [10_000, 20 * MiB])
+@pytest.mark.parametrize("size", [10_000, 36 * MiB])
 @pytest.mark.parametrize(
     "parts", [[(0, 4)], [(0, 2)], [(2, 4)], [(1, 2)], [(0, 2), (2, 4)]], ids=str
 )
@@ -148,7 +148,7 @@ def test_cupy_and_pytorch_arrays(library, shape):
 
 
 def test_memory_from_a_stream_ordered_pool():
-    cupy, host = pytest.importorskip("cupy"), noise(17 * MiB)
+    cupy, host = pytest.importorskip("cupy"), noise(33 * MiB)
     out = cupy.ndarray(host.shape, host.dtype, cupy.cuda.malloc_async(host.nbytes))
     assert same(download(upload(host, out)), host)
 

@@ -33,7 +33,7 @@ from transfer import download, release, upload
 pytestmark = pytest.mark.gpu
 
 each_path = pytest.mark.parametrize(
-    "size", [1000, 15_000, 6 * MiB], ids=["direct", "small", "staged"]
+    "size", [1000, 15_000, 9 * MiB], ids=["direct", "small", "staged"]
 )
 
 
@@ -43,7 +43,7 @@ def released_afterwards():
     release()
 
 
-def round_trip(seed=0, size=24 * MiB):
+def round_trip(seed=0, size=36 * MiB):
     host = noise(size, seed=seed)
     return same(download(upload(host, threads=4), threads=4), host)
 
@@ -142,7 +142,7 @@ def assert_nothing_writes(out):
 
 
 @pytest.mark.parametrize("failing_call", [0, 3, 20])
-def test_an_error_in_one_thread_stops_them_all(failing_call, monkeypatch):
+def test_a_driver_error_stops_the_threads(failing_call, monkeypatch):
     device, out = upload(np.ones(128 * MiB, "u1")), np.ones(128 * MiB, "u1")
     calls, real = itertools.count(), driver.cuMemcpyDtoHAsync
     failure = (driver.CUresult.CUDA_ERROR_UNKNOWN,)
@@ -194,7 +194,7 @@ def test_ctrl_c_at_any_moment():
 
 
 def test_a_thousand_calls_leak_nothing(monkeypatch):
-    host = noise(16 * MiB)
+    host = noise(32 * MiB)
     assert_no_leak(lambda: download(upload(host, threads=8), host, threads=8), monkeypatch)
 
 
@@ -226,13 +226,13 @@ def test_a_reset_context_a_forked_exit_and_a_call_at_exit():
         from transfer import download, upload
         def round_trip(host):
             print(np.array_equal(download(upload(host, threads=4), threads=4), host), flush=True)
-        round_trip(np.arange(3 * 10**6))
+        round_trip(np.arange(5 * 10**6))
         cuda.close()
-        round_trip(-np.arange(3 * 10**6))
+        round_trip(-np.arange(5 * 10**6))
         warnings.simplefilter("ignore", DeprecationWarning)
         if not os.fork():
             sys.exit(0)
         print(os.wait()[1])
-        atexit.register(round_trip, np.arange(4 * 10**6))
+        atexit.register(round_trip, np.arange(6 * 10**6))
     """
     assert runs_cleanly(code).split() == ["True", "True", "0", "True"]
