@@ -6,13 +6,15 @@ From Pagelocked, MIT licence. Needs NumPy, cuda-bindings and numba-cuda.
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 _CHUNK_BYTES = 16 * 2**20
-_SLOTS = 3  # one uploading, one in the kernel, one downloading
+_SLOTS = 4  # one uploading, one in the kernel, one downloading, and one to cover the handovers
+_ALIGNMENT = 256  # that of an allocation of its own
 
 
 def pipeline(
@@ -85,10 +87,8 @@ def _run(launch: Callable[..., object], source: np.ndarray, out: np.ndarray, row
             _check(driver.cuStreamWaitEvent(int(later), baton, 0))
 
         baton = event()
-        slots = [
-            (*(cuda.device_array((rows, *a.shape[1:]), a.dtype) for a in (source, out)), event())
-            for _ in starts[:_SLOTS]
-        ]
+        buffers = _device_arrays_like([source[:rows], out[:rows]] * len(starts[:_SLOTS]))
+        slots = [(*buffers[at : at + 2], event()) for at in range(0, len(buffers), 2)]
         _check(driver.cuCtxSynchronize())  # earlier work may still be using either end
         try:
             for index, start in enumerate(starts):
@@ -106,6 +106,20 @@ def _run(launch: Callable[..., object], source: np.ndarray, out: np.ndarray, row
         finally:
             finished = driver.cuCtxSynchronize()  # no copy may outlive the call, even on error
         _check(finished)
+
+
+def _device_arrays_like(hosts: list[np.ndarray]) -> list[Any]:
+    """In one allocation, since each takes about as long as copying a chunk."""
+    from numba import cuda
+
+    *offsets, total = accumulate((a.nbytes + -a.nbytes % _ALIGNMENT for a in hosts), initial=0)
+    memory, arrays = cuda.device_array(total, np.uint8), []
+    for host, offset in zip(hosts, offsets, strict=True):
+        # The dtype itself, since its string omits a struct's fields.
+        layout = {"shape": host.shape, "typestr": host.dtype, "version": 3}
+        data = _address(memory) + offset, False
+        arrays.append(cuda.from_cuda_array_interface({**layout, "data": data}, owner=memory))
+    return arrays
 
 
 def _queue_copy(to: int, origin: int, nbytes: int, stream: Any) -> None:

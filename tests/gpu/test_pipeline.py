@@ -61,6 +61,18 @@ def test_every_row_arrives_whatever_the_chunk_size(dtype):
         assert same(out, source), (shape, chunk_bytes)
 
 
+@pytest.mark.parametrize("dtype", ["u1", [("x", "u1"), ("y", "f4")]], ids=str)
+def test_chunks_keep_their_dtype_and_start_aligned(dtype):
+    source, seen = noise((100, 3), dtype), set()
+
+    def launch(*arguments):
+        seen.update((a.dtype, a.__cuda_array_interface__["data"][0] % 256) for a in arguments[:2])
+        copying(*arguments)
+
+    assert same(pipeline(launch, source, np.zeros_like(source), chunk_bytes=50), source)
+    assert seen == {(source.dtype, 0)}
+
+
 def test_the_ends_may_differ_in_dtype_and_width():
     source, out = pinned(noise((100_001, 2), "i2")), pinned(np.zeros(100_001, "i8"))
     pipeline(lambda a, b, s: add_rows[BLOCKS, THREADS, s](a, b), source, out, chunk_bytes=50_000)
