@@ -13,7 +13,7 @@ import numpy as np
 from cuda.bindings import driver
 
 _CHUNK_BYTES = 16 * 2**20
-_SLOTS = 4  # one uploading, one in the kernel, one downloading, and one to cover the handovers
+_SLOTS = 4  # one uploading, one in the kernel, one downloading, and a spare
 _ALIGNMENT = 256  # that of an allocation of its own
 
 

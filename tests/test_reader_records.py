@@ -115,6 +115,7 @@ def build_the_real_site_for_a_small_machine(folder, on):
         run.facts["array bytes"] = 2**26
         for timing in run.timings:
             timing.x = 2**24 if re.match(r"CPU|\d cores|first", timing.series) else timing.x
+            timing.x = 2**26 if timing.series == "copying alone" else timing.x
         run.timings = [t for t in run.timings if t.x <= 2**26 and not peer.search(t.series)]
     storage.save(record, folder / "mine.json")
     done = python("-m", "pagelocked", "build", "--record", "mine.json", cwd=folder)
