@@ -99,7 +99,7 @@ def measure() -> dict[str, Any]:
     slots = np.ones((min(12, len(os.sched_getaffinity(0))), 2**19), np.int32)
 
     def copy_alone(series: str) -> None:
-        """Only the CPU's part of `upload`: as many threads copy into small buffers."""
+        """What the cores can copy with no GPU involved, each into one small buffer."""
         pieces = iter(data[: nbytes // 4].reshape(-1, slots.shape[1]))
 
         def fill(slot: np.ndarray) -> None:

@@ -279,7 +279,7 @@ class _Job:
             self.pieces.put(None)  # pass the word on
 
     def stop(self) -> None:
-        """Returns only when nothing is copying, however often Ctrl-C is pressed."""
+        """Returns only when nothing is copying. Once in the loop, Ctrl-C cannot cut it short."""
         while True:
             with suppress(BaseException):
                 self.stopped = True

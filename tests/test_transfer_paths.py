@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -134,6 +135,34 @@ def test_no_slot_is_touched_while_the_driver_is_copying_it(cuda, size, threads):
 def test_no_slot_is_given_to_the_driver_while_a_thread_is_copying_it(cuda, slow_threads):
     cuda.is_instant = True
     round_trip(cuda, 37 * MiB, 4)
+
+
+@pytest.mark.parametrize("from_the_end", [3 * MiB, 7 * MiB])
+def test_a_download_waits_for_a_piece_that_is_overtaken(cuda, monkeypatch, from_the_end):
+    device, out = cuda.device_array(np.ones(32 * MiB, "u1")), np.zeros(32 * MiB, "u1")
+
+    def memmove(to, origin, size):
+        if to <= out.ctypes.data + out.size - from_the_end < to + size:
+            time.sleep(0.2)
+        ctypes.memmove(to, origin, size)
+
+    monkeypatch.setattr(transfer, "ctypes", SimpleNamespace(memmove=memmove))
+    assert transfer.download(device, out).all()
+
+
+def test_a_thread_that_wakes_after_a_stop_copies_nothing(cuda):
+    ring, out = np.ones(2 * MiB, "u1"), np.zeros(32 * MiB, "u1")
+    job = transfer._Job(out, transfer._DOWN, 2, None)
+    job.ring = ring.ctypes.data
+    job._share(0)
+    job.stop()
+    job.work(0)
+    assert not out.any()
+
+
+def test_callers_take_turns_with_the_ring(cuda, slow_threads):
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(lambda size: round_trip(cuda, size), range(32 * MiB, 32 * MiB + 3)))
 
 
 @pytest.mark.parametrize("failing_call", [0, 1, 5, 12])
