@@ -20,7 +20,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # 
 from transfer import release, upload
 
 ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
-ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
+ENOUGH = 0.1  # seconds of samples at one size, after which a slow contender sits out
+CACHING = "new, .*(PyTorch|CuPy|JAX)"  # the ways whose pools must be filled at every size
 
 
 def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
@@ -117,10 +118,14 @@ def measure() -> dict[str, Any]:
             expected[: pinned.size].copy_to_host(pinned)
         for size in sizes:
             for way in ways:
-                if way == "pinned" and turn:
-                    take_turn(way, size, way, pinned)
-                elif way != "pinned" and sum(samples.get((way, size), [])) < ENOUGH:
-                    take_turn(way, size, way if turn else "warm-up")
+                if way == "pinned":
+                    if turn:
+                        take_turn(way, size, way, pinned)
+                elif not turn:
+                    if size <= 2**24 or re.search(CACHING, way):
+                        take_turn(way, size, "warm-up")
+                elif sum(samples.get((way, size), [])) < ENOUGH:
+                    take_turn(way, size, way)
             time.sleep(0.02)  # PyTorch's threads spin for a while after their work
         copy_alone("copying alone" if turn else "warm-up")
         pinned = None

@@ -4,6 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,15 @@ ALLOCATIONS = 5  # speed differs from one pinned allocation to the next
 
 def measure() -> dict[str, Any]:
     nbytes = size_that_fits(2**30)
-    data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8).view(np.uint8)
-    pageable = data.copy()
+    data, threads = random_data(nbytes).view(np.uint8), ThreadPoolExecutor(16)
+    pageable = np.empty_like(data)
     allocations = [cuda.pinned_array_like(data) for _ in range(ALLOCATIONS)]
     device, blank = cuda.to_device(data), cuda.to_device(np.zeros(nbytes, np.uint8))
     samples = defaultdict(list)
+
+    def on_threads(work: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:
+        """For what is not timed, so that it is soon over."""
+        return list(threads.map(work, *(np.split(each.view(np.int64), 128) for each in arrays)))
 
     def time_copies(
         series: str, copy: Callable[..., Any], ends: list[Any], parts: list[slice]
@@ -33,17 +38,18 @@ def measure() -> dict[str, Any]:
                 cuda.synchronize()  # a pageable upload may return before its last bytes arrive
             samples[series, part.stop - part.start].append(time.perf_counter() - start)
 
+    on_threads(np.copyto, pageable, data)
     for turn, pinned in enumerate(allocations):
         hosts = {"pinned": pinned, "pageable": pageable} if turn % 2 else {"pinned": pinned}
-        pinned.fill(0)
+        on_threads(poison, pinned)
         time_copies("memcpy", np.copyto, [pinned, data], tiles(nbytes))
         for parts in [tiles(nbytes), [slice(0, nbytes)]]:
             for kind, host in hosts.items():
                 device.copy_to_device(blank)
                 time_copies(f"{kind} upload", type(device).copy_to_device, [device, host], parts)
-                host.fill(0)
+                on_threads(poison, host)
                 time_copies(f"{kind} download", type(device).copy_to_host, [device, host], parts)
-                assert np.array_equal(host.view(np.int64), data.view(np.int64)), "wrong bytes"
+                assert all(on_threads(np.array_equal, host, data)), "wrong bytes"
 
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
     return {"facts": {"array bytes": nbytes}, "timings": timings}
@@ -56,6 +62,18 @@ def tiles(nbytes: int) -> list[slice]:
         parts += [slice(at, at + size) for at in range(size, min(4 * size, nbytes), size)]
         size *= 4
     return parts
+
+
+def poison(array: np.ndarray) -> None:
+    np.copyto(array, 0)
+
+
+def random_data(nbytes: int) -> np.ndarray:
+    data = np.empty((16, nbytes // 64), np.int32)
+    block = np.random.default_rng(0).integers(1, 2**30, data.shape[1], np.int32)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda row: np.add(block, row, out=data[row]), range(16)))
+    return data.ravel()
 
 
 def size_that_fits(wanted: int) -> int:

@@ -1,5 +1,6 @@
 """Why is the copy back from the GPU slower, and what is the fastest way? Needs transfer.py."""
 
+import ctypes
 import importlib
 import os
 import re
@@ -21,7 +22,9 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # 
 from transfer import download
 
 ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
-ENOUGH = 0.2  # seconds of samples at one size, after which a slow contender sits out
+ENOUGH = 0.1  # seconds of samples at one size, after which a slow contender sits out
+CACHING = "download|left pinned"  # the ways that keep buffers, which must exist at every size
+memcmp = ctypes.CDLL(None).memcmp  # unlike NumPy, it compares without a temporary
 
 
 def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
@@ -100,8 +103,9 @@ def measure() -> dict[str, Any]:
                 samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
                 facts[f"faults, {way}"] = page_faults() - faults
         for result, part in results:
-            pieces = [np.split(a, max(1, size // 2**22)) for a in (np.asarray(result), data[part])]
-            check = checkers.map if size > 2**22 else map
+            count = min(16, max(1, size // 2**22))
+            pieces = [np.split(array, count) for array in (np.asarray(result), data[part])]
+            check = checkers.map if count > 1 else map
             assert all(check(check_and_poison, *pieces)), f"wrong bytes from {way}"
 
     sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
@@ -111,15 +115,14 @@ def measure() -> dict[str, Any]:
             if size < 2**24:  # the first to allocate would pay for growing the heap
                 take_turn("new, plain: numba", size, "warm-up")
             for way in ways:
-                has_cache = "plain" not in way or size < 2**24
-                if way == "pinned" and pinned is not None:
-                    take_turn(way, size, way, pinned)
-                elif (
-                    way != "pinned"
-                    and (turn or has_cache)
-                    and sum(samples.get((way, size), [])) < ENOUGH
-                ):
-                    take_turn(way, size, way if turn else "warm-up")
+                if way == "pinned":
+                    if pinned is not None:
+                        take_turn(way, size, way, pinned)
+                elif not turn:
+                    if size < 2**24 or re.search(CACHING, way):
+                        take_turn(way, size, "warm-up")
+                elif sum(samples.get((way, size), [])) < ENOUGH:
+                    take_turn(way, size, way)
             time.sleep(0.02)  # PyTorch's threads spin for a while after their work
         pinned = None
         cuda.current_context().memory_manager.deallocations.clear()
@@ -140,9 +143,10 @@ def page_faults() -> int:
 
 
 def check_and_poison(result: np.ndarray, expected: np.ndarray) -> bool:
-    right = np.array_equal(result, expected)
+    assert result.shape == expected.shape and result.dtype == expected.dtype
+    right = not memcmp(result.ctypes, expected.ctypes, ctypes.c_size_t(expected.nbytes))
     if result.flags.writeable:
-        np.copyto(result, 0)
+        ctypes.memset(result.ctypes.data, 0, result.nbytes)
     return right
 
 

@@ -264,11 +264,13 @@ class _Job:
         self.pieces: SimpleQueue[Any] = SimpleQueue()
         self.stream, self.device, self.ring, self.stopped = stream, 0, 0, False
         self.events: list[Any] = []
+        self.in_use: np.ndarray | None = host  # kept alive until no thread can be copying
 
     def run(self, ring: int, find_device: Callable[[], int]) -> None:
         self.ring = ring
         (self._send if self.upward else self._receive)(find_device)
         _check(driver.cuStreamSynchronize(self.stream))
+        self.in_use = None
 
     def work(self, worker: int) -> None:
         with self.busy[worker]:
@@ -288,6 +290,7 @@ class _Job:
                     with lock:
                         pass
                 driver.cuStreamSynchronize(self.stream)
+                self.in_use = None
                 return
 
     def _send(self, find_device: Callable[[], int]) -> None:
@@ -403,12 +406,15 @@ class _Staging(_Buffer):
         super().__init__(_SLOTS * _CHUNK)
         # Not a ThreadPoolExecutor: Ctrl-C inside its `submit` can leave one of its locks held.
         self.workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
+        self.last: _Job | None = None
 
     def run(self, job: _Job, find_device: Callable[[], int]) -> bool:
         """False if pinning or threads are refused, and nothing was copied."""
         with self.lock:
+            self._stop_last()
             if not (self.open() and self._hire(len(job.busy))):
                 return False
+            self.last = job
             try:
                 for worker, (_, inbox) in enumerate(self.workers[: len(job.busy)]):
                     inbox.put((job, worker))
@@ -422,11 +428,19 @@ class _Staging(_Buffer):
         return True
 
     def close(self) -> None:
+        self._stop_last()
         workers, self.workers = self.workers, []
-        for thread, inbox in workers:
+        for _, inbox in workers:  # all are told before the wait, which Ctrl-C may cut short
             inbox.put(None)
+        for thread, _ in workers:
             thread.join()
         super().close()
+
+    def _stop_last(self) -> None:
+        """A second signal, just after Ctrl-C, can leave `run` before its job is stopped."""
+        if self.last and self.last.in_use is not None:
+            self.last.stream = _DEFAULT_STREAM  # its own may be gone by now
+            self.last.stop()
 
     def _hire(self, wanted: int) -> bool:
         def serve(inbox: SimpleQueue[Any]) -> None:

@@ -4,7 +4,9 @@ import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -182,6 +184,32 @@ def test_ctrl_c_leaves_nothing_copying(cuda, slow_threads, monkeypatch, failing_
     time.sleep(0.05)
     assert not (out.any() or cuda.thread.queued or cuda.events)
     assert transfer.download(device, out).all()
+
+
+@pytest.mark.parametrize("then", ["copy", "release"])
+def test_a_second_signal_before_the_clean_up_hangs_no_later_call(cuda, monkeypatch, then):
+    device = cuda.device_array(np.ones(64 * MiB, "u1"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda, "cuEventSynchronize", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(transfer._Job, "stop", Mock(side_effect=KeyboardInterrupt))
+        transfer.download(device)
+    later = partial(round_trip, cuda, 32 * MiB) if then == "copy" else transfer.release
+    done = []
+    caller = threading.Thread(target=lambda: done.append(later()), daemon=True)
+    caller.start()
+    caller.join(30)
+    assert done
+
+
+def test_ctrl_c_in_release_leaves_no_thread_behind(cuda, monkeypatch):
+    round_trip(cuda, 64 * MiB)
+    threads = [thread for thread, _ in transfer._staging.workers]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "join", Mock(side_effect=KeyboardInterrupt))
+        transfer.release()
+    for thread in threads:
+        thread.join(10)
+    assert [thread.is_alive() for thread in threads] == [False] * 4
 
 
 @pytest.mark.parametrize("allowed", [0, 1])

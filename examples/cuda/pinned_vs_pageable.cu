@@ -7,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+#include <thread>
 #include <vector>
 
 #define CHECK(call)                                                       \
@@ -53,11 +54,21 @@ static std::vector<char> random_bytes(size_t size) {
   return bytes;
 }
 
-static void require_equal(const void *arrived, const std::vector<char> &data) {
-  if (memcmp(arrived, data.data(), data.size())) {
-    fprintf(stderr, "wrong bytes\n");
-    exit(1);
-  }
+// For what is not timed, so that it is soon over.
+template <typename Work>
+static void on_threads(size_t size, Work work) {
+  std::vector<std::thread> threads;
+  for (size_t at = 0; at < size; at += size / 16) threads.emplace_back(work, at, size / 16);
+  for (std::thread &thread : threads) thread.join();
+}
+
+static void require_equal(const char *arrived, const std::vector<char> &data) {
+  on_threads(data.size(), [&](size_t at, size_t bytes) {
+    if (memcmp(arrived + at, &data[at], bytes)) {
+      fprintf(stderr, "wrong bytes\n");
+      _Exit(1);
+    }
+  });
 }
 
 // Copies the array in one call, or once over in slices of 4 KiB, 16 KiB and so on.
@@ -86,13 +97,13 @@ int main(int argc, char **argv) {
     char *pinned = allocations[turn];
     std::vector<char *> hosts = {pinned};
     if (turn % 2) hosts.push_back(pageable.data());
-    memcpy(pinned, data.data(), size);
+    on_threads(size, [&](size_t at, size_t bytes) { memcpy(pinned + at, &data[at], bytes); });
     for (bool whole : {false, true}) {
       for (char *host : hosts) {
         const char *kind = host == pinned ? "pinned" : "pageable";
         CHECK(cudaMemset(device, 0, size));
         time_copies(kind, " upload", device, host, size, whole);
-        memset(host, 0, size);
+        on_threads(size, [&](size_t at, size_t bytes) { memset(host + at, 0, bytes); });
         time_copies(kind, " download", host, device, size, whole);
         require_equal(host, data);
       }
