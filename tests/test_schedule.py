@@ -1,6 +1,7 @@
 """What the runner may overlap, and what it may not."""
 
 import json
+import os
 from itertools import pairwise
 
 import pytest
@@ -117,3 +118,18 @@ def test_a_script_that_cannot_be_imported_costs_only_its_own_result(demo):
 def test_a_small_machine_runs_one_process_at_a_time(monkeypatch, cores, ram, gpu, expected):
     monkeypatch.setattr(schedule.host, "memory_limits", lambda: [2**50, ram * GiB])
     assert schedule.examples_at_once(machine(cores=cores, gpu_bytes=gpu * GiB)) == expected
+
+
+def test_a_library_keeps_its_bytecode_and_the_book_gets_none(demo, tmp_path):
+    lab, libraries = Lab(demo), tmp_path / "libraries"
+    libraries.mkdir()
+    (libraries / "heavy.py").touch()
+    (demo.root / "examples/helper.py").touch()
+    demo.script.write_text(
+        "import helper\ndef measure():\n import heavy\n return {'facts': {'a': 1}}"
+    )
+    paths = os.pathsep.join([str(libraries), os.environ.get("PYTHONPATH", "")])
+    env = {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}
+    assert lab.measure("demo", "--out", lab.out, env=env).returncode == 0
+    assert list(libraries.glob("__pycache__/heavy.*.pyc"))
+    assert not list(demo.root.rglob("*.pyc"))

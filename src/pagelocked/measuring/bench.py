@@ -55,7 +55,7 @@ def _with_first(device: int, env: dict[str, str]) -> str:
 
 
 def _probe(env: dict[str, str], *arguments: str) -> dict[str, Any]:
-    command = [sys.executable, "-B", "-m", "pagelocked.measuring.probe", *arguments]
+    command = [sys.executable, "-m", "pagelocked.measuring.probe", *arguments]
     try:
         found: dict[str, Any] = json.loads(process.run(command, env, PROBE_LIMIT).splitlines()[-1])
     except process.ChildError as error:

@@ -85,7 +85,7 @@ class Job(ExitStack):
 
     def _worker(self, turn: int) -> process.Child:
         if turn not in self._workers:
-            module = [sys.executable, "-B", "-m", "pagelocked.measuring.worker"]
+            module = [sys.executable, "-m", "pagelocked.measuring.worker"]
             command = [*module, str(self.example.script), str(self._ready_file(turn))]
             child = process.Child(command, self._bench.env, self._folder)
             self._workers[turn] = self.enter_context(child)

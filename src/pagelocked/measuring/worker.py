@@ -9,6 +9,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pagelocked.project import Example
@@ -18,6 +19,16 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         return value.tolist()
     raise TypeError(f"measure() returned a {type(value).__name__}, which is not plain data")
+
+
+def load_script(script: Path) -> ModuleType:
+    """Leaves no bytecode beside it. Libraries may cache theirs: PyTorch takes long to compile."""
+    sys.path.insert(0, str(script.parent))
+    usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(script.stem)
+    finally:
+        sys.dont_write_bytecode = usual
 
 
 def load_libraries(example: Example) -> None:
@@ -35,9 +46,8 @@ def load_libraries(example: Example) -> None:
 def main(script: Path, ready: Path) -> None:
     with os.fdopen(os.dup(1), "w") as channel:
         os.dup2(2, 1)  # whatever the script prints must not mix with its result
-        sys.path.insert(0, str(script.parent))
         try:
-            module = importlib.import_module(script.stem)
+            module = load_script(script)
             load_libraries(Example(script))
             ready.touch()
             sys.stdin.read()
