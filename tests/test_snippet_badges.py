@@ -108,3 +108,15 @@ def test_a_change_outdates_every_script_test_and_block_that_imports_it(demo, sni
     snippet.write_text("changed = 1")
     assert len(before) == 4
     assert not before & fingerprints()
+
+
+@pytest.mark.parametrize("changed", ["script", "snippet"])
+def test_a_change_outdates_the_tests_that_run_the_script(demo, snippet, changed):
+    demo.script.write_text("import speed_up")
+    names = {"all": "examples/*.py", "it": "examples/demo.py", "another": "examples/other.py"}
+    for test, name in names.items():
+        (demo.root / f"tests/gpu/test_{test}.py").write_text(f'RUNS = "{name}"')
+    before = verifiable(demo.root)
+    (demo.script if changed == "script" else snippet).write_text("import speed_up\nchanged = 1")
+    kept = {name for name, code in verifiable(demo.root).items() if before[name] == code}
+    assert [f"tests/gpu/test_{test}.py" in kept for test in names] == [False, False, True]

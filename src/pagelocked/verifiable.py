@@ -7,6 +7,7 @@ from pathlib import Path
 from pagelocked.errors import PagelockedError
 from pagelocked.fingerprint import fingerprint_file, fingerprint_python, including
 from pagelocked.imports import files_imported_by, imported_files
+from pagelocked.project import Example
 from pagelocked.record import Record
 
 GPU_BLOCK = re.compile(
@@ -26,12 +27,12 @@ def block_id(file: str, code: str) -> str:
 def verifiable(root: Path) -> dict[str, str]:
     """Fingerprints of what must run on a GPU: test files by path, and code blocks by id.
 
-    Each covers the snippets and test helpers that it imports.
+    Each covers the snippets and test helpers that it imports, and a test the scripts that it names.
     """
     folders = [root / "tests/gpu", root / "snippets"]
     found = {
         path.relative_to(root).as_posix(): including(
-            fingerprint_file(path), files_imported_by(path, folders)
+            fingerprint_file(path), [*files_imported_by(path, folders), *_scripts_run_by(path)]
         )
         for path in sorted(root.glob("tests/gpu/test_*.py"))
     }
@@ -41,6 +42,14 @@ def verifiable(root: Path) -> dict[str, str]:
             imported = imported_files(textwrap.dedent(match["code"]), name, folders)
             found[name] = including(name.rpartition("::")[2], imported)
     return found
+
+
+def _scripts_run_by(test: Path) -> list[Path]:
+    """Those that match a string such as "examples/*.py" in it, and their snippets."""
+    patterns = re.findall(r'"(examples/[\w*]+\.py)"', test.read_text(encoding="utf-8-sig"))
+    scripts = {script for pattern in patterns for script in test.parents[2].glob(pattern)}
+    snippets = {snippet for script in scripts for snippet in Example(script).snippets}
+    return sorted(scripts | snippets, key=Path.as_posix)
 
 
 def tests_of(snippet: Path) -> list[str]:
