@@ -35,7 +35,7 @@ def prefetch(batches: Iterable[Any], device: Any = "cuda") -> Iterator[Any]:
         if isinstance(item, list | tuple):
             kind, parts = type(item), [upload(part) for part in item]
             return kind(*parts) if hasattr(item, "_fields") else kind(parts)
-        return item
+        return item.copy() if isinstance(item, np.ndarray) else item  # the loader may refill it
 
     ahead = []
     try:
