@@ -6,6 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def scramble(source: Any, out: Any, steps: int) -> None:
 
 def measure() -> dict[str, Any]:
     nbytes, samples, steps = size_that_fits(2**30), defaultdict(list), 256
-    data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8).view(np.uint32)
+    data = random_data(nbytes).view(np.uint32)
     source, out, pageable = cuda.pinned_array_like(data), cuda.pinned_array_like(data), data.copy()
     source[:] = data
     device_in, device_out, expected = (cuda.device_array_like(data) for _ in range(3))
@@ -135,6 +136,14 @@ def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
         if result[index] != expected[index]:
             wrong[0] = 1
         result[index] = 0
+
+
+def random_data(nbytes: int) -> np.ndarray:
+    data = np.empty((16, nbytes // 64), np.int32)
+    block = np.random.default_rng(0).integers(1, 2**30, data.shape[1], np.int32)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda row: np.add(block, row, out=data[row]), range(16)))
+    return data.ravel()
 
 
 def size_that_fits(wanted: int) -> int:

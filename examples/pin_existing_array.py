@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from transfer import upload
 def measure() -> dict[str, Any]:
     nbytes, samples, cursor = size_that_fits(2**28), defaultdict(list), 0
     # Copies rotate through four times their size, so that none finds its bytes in a cache.
-    data = np.random.default_rng(0).integers(1, 2**63, 4 * nbytes // 8)
+    data = random_data(4 * nbytes).view(np.int64)
     mapping = mmap.mmap(-1, data.nbytes, access=mmap.ACCESS_COPY)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         mapping.madvise(mmap.MADV_NOHUGEPAGE)  # NumPy asks for huge pages; most code does not
@@ -77,6 +78,14 @@ def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
         if result[index] != expected[index]:
             wrong[0] = 1
         result[index] = 0
+
+
+def random_data(nbytes: int) -> np.ndarray:
+    data = np.empty((16, nbytes // 64), np.int32)
+    block = np.random.default_rng(0).integers(1, 2**30, data.shape[1], np.int32)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda row: np.add(block, row, out=data[row]), range(16)))
+    return data.ravel()
 
 
 def size_that_fits(wanted: int) -> int:
