@@ -52,11 +52,20 @@ def test_nothing_loads_or_runs_while_a_timed_script_measures(demo, at_once, earl
     assert not [1 for a in runs for b in runs if a["start"] < b["loaded"] < a["end"] + 0.3]
 
 
-def test_untimed_scripts_run_together_and_before_the_timed_ones(demo):
-    results = measured(demo, a=MEETING, b=TIMED, c=MEETING)
-    ends = [run.facts["end"] for name in "ac" for run in results[name].runs]
+def test_untimed_scripts_run_once_together_and_before_the_timed_ones(demo):
+    results = measured(demo, at_once=2, b=TIMED, **dict.fromkeys("acdefg", MEETING))
+    ends = [run.facts["end"] for name in "acdefg" for run in results[name].runs]
     assert len(ends) == 6
     assert max(ends) < results["b"].runs[0].facts["start"]
+
+
+@pytest.mark.parametrize(("at_once", "most"), [(0, 1), (1, 3)])
+def test_untimed_scripts_keep_within_the_processes_that_there_is_room_for(demo, at_once, most):
+    script = f"RUNS_BESIDE_OTHERS = True\n{TIMED}"
+    results = measured(demo, at_once, **dict.fromkeys("abcd", script))
+    runs = [run.facts for each in results.values() for run in each.runs]
+    assert len(runs) == 4
+    assert max(sum(a["loaded"] <= b["end"] <= a["end"] for a in runs) for b in runs) <= most
 
 
 def test_a_timing_taken_beside_others_is_refused(demo):
@@ -88,7 +97,7 @@ def test_an_untimed_script_that_needs_the_gpu_to_itself_is_measured_again_alone(
         "    return {'facts': {'a': 1}}\n"
     )
     results = measured(demo, a=script, b=script)
-    assert [len(results[name].runs) for name in "ab"] == [3, 3]
+    assert [len(results[name].runs) for name in "ab"] == [1, 1]
 
 
 def test_a_script_that_never_loads_is_stopped_before_its_neighbour_is_timed(demo):

@@ -20,6 +20,11 @@ from pagelocked.record import Measurement, Result
 PROCESSES = 3
 
 
+def processes_for(example: Example) -> int:
+    """Timings vary from one process to the next, so only they are repeated."""
+    return 1 if example.runs_beside_others else PROCESSES
+
+
 class Job(ExitStack):
     """Whatever was not started early starts when it is needed."""
 
@@ -35,7 +40,7 @@ class Job(ExitStack):
     def start_early(self) -> None:
         """The workers load their libraries and then wait, with no context on the GPU."""
         with suppress(process.ChildError):  # it happens again in `measure`, which reports it
-            for turn in range(PROCESSES):
+            for turn in range(processes_for(self.example)):
                 self._worker(turn)
             self._compilation()
 
@@ -60,7 +65,7 @@ class Job(ExitStack):
         example, versions = self.example, dict(self._bench.versions)
         script = Trial(example.fingerprint)
         twin = Trial(fingerprint_file(example.twin)) if example.twin else None
-        for turn in range(PROCESSES):
+        for turn in range(processes_for(example)):
             script.attempt(partial(self._run_script, turn))
             if script.outcome != "measured":
                 break

@@ -13,7 +13,7 @@ from pagelocked import storage, terminal
 from pagelocked.errors import PagelockedError
 from pagelocked.measuring import gpu_tests, schedule, verification
 from pagelocked.measuring.bench import Bench
-from pagelocked.measuring.job import PROCESSES
+from pagelocked.measuring.job import processes_for
 from pagelocked.project import Example, Project
 from pagelocked.record import FORMAT, Machine, Measurement, Record
 
@@ -54,7 +54,7 @@ def measure(project: Project, request: Request) -> bool:
     start, passed = time.monotonic(), []
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=terminal.stdout, transient=True) as progress:
-        task = progress.add_task("", total=PROCESSES * len(examples) + request.tests)
+        task = progress.add_task("", total=sum(map(processes_for, examples)) + request.tests)
 
         def show(name: str, processes: int) -> None:
             progress.update(task, description=name, advance=processes)

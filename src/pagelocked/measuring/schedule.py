@@ -7,7 +7,7 @@ from functools import partial
 
 from pagelocked.measuring import host
 from pagelocked.measuring.bench import Bench
-from pagelocked.measuring.job import PROCESSES, Job
+from pagelocked.measuring.job import PROCESSES, Job, processes_for
 from pagelocked.measuring.trial import SIZES_CHANGED
 from pagelocked.project import Example
 from pagelocked.record import Machine, Measurement
@@ -30,7 +30,7 @@ def measure_each(
 ) -> Generator[tuple[Example, Measurement, float], None, None]:
     """Each result as it comes, with its seconds. `show` gets a name, and processes just ended."""
     at_once = examples_at_once(bench.machine)
-    for group in _groups(examples, max(1, at_once)):
+    for group in _groups(examples, at_once * PROCESSES):
         start, crowded_out = time.monotonic(), []
         with ExitStack() as stack:
             jobs = [stack.enter_context(Job(bench, example, limit)) for example in group]
@@ -58,10 +58,11 @@ def _neighbours_may_be_the_cause(example: Example, result: Measurement) -> bool:
     return SIZES_CHANGED in result.reason or (example.runs_beside_others and bool(result.failure))
 
 
-def _groups(examples: list[Example], size: int) -> Iterator[list[Example]]:
+def _groups(examples: list[Example], processes: int) -> Iterator[list[Example]]:
     for untimed in (True, False):
         alike = [each for each in examples if each.runs_beside_others == untimed]
         alike.sort(key=lambda each: len(each.peers))  # a group waits for its slowest imports
+        size = max(1, processes // max(map(processes_for, alike), default=1))
         yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
 
