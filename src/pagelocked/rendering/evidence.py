@@ -1,6 +1,7 @@
 """One machine's figures as a page shows them: the `m` of `{% call(m) per_machine() %}`."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -169,9 +170,10 @@ def _point(figures: Figures, name: str, x: Any, y: Quantity) -> Point:
 
 
 def _cell(point: Point, y: Quantity) -> str:
-    """A third digit only where the spread supports it."""
+    """A third digit where the spread supports it, or rounding to two could err by more."""
     spread = (point.high - point.low) / 2 / point.value
-    figure = _FORMATS[y](point.value, 3 if spread < 0.01 else 2)
+    rounding = 0.05 / 10 ** (math.log10(point.value) % 1)
+    figure = _FORMATS[y](point.value, 3 if spread < max(0.01, rounding) else 2)
     return f"{figure} ±{units.percent(max(spread, 0.01))}"
 
 
