@@ -1,9 +1,13 @@
 """The installed product, away from the checkout."""
 
 import subprocess
+import sys
 import venv
+from importlib.metadata import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from support import ROOT, python
 
 
@@ -45,3 +49,12 @@ def test_the_runner_imports_neither_mkdocs_nor_cuda():
     code = "import sys, pagelocked.cli, pagelocked.measuring.runner, pagelocked.checking.report\n"
     code += "print(sys.modules.keys() & {'mkdocs', 'matplotlib', 'numba', 'cuda'})"
     assert python("-c", code).stdout == "set()\n"
+
+
+def test_the_pins_for_this_python_install_on_its_first_release_too():
+    """Distributions keep early ones: Debian 12 has 3.11.2."""
+    first = "{}.{}.0".format(*sys.version_info)
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    for pin in (Requirement(line) for line in lines if "==" in line):
+        if not pin.marker or all(map(pin.marker.evaluate, [{}, {"python_full_version": first}])):
+            assert first in SpecifierSet(metadata(pin.name).get("Requires-Python", "")), pin
