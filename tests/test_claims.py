@@ -111,6 +111,24 @@ def test_every_process_votes_on_a_timing(rates, outcome):
     assert judge(Claim(**FASTER), figures).outcome is outcome
 
 
+def test_an_inconclusive_verdict_gives_the_figures_of_a_process_that_was_against():
+    figures = Figures(machine(), [made_up_run(fast=rate) for rate in (20, 5, 20)])
+    verdict = judge(Claim("", 'rate("fast") > 10e9'), figures)
+    assert verdict.detail.replace("\N{NO-BREAK SPACE}", " ") == (
+        "false in 1 of 3 processes, where one measured fast at 1 MiB: 5.0 GB/s"
+    )
+
+
+@pytest.mark.parametrize(("rates", "shown"), [((5, 6, 7), "6.0"), ((5, 20, 40), "5.0")])
+def test_a_false_claim_gives_the_medians_unless_they_would_pass(rates, shown):
+    runs = [made_up_run(fast=rate, slow=1 if rate == 20 else 10) for rate in rates]
+    verdict = judge(
+        Claim("", '10e9 < rate("fast") < 30e9 and rate("slow") > 5e9'), Figures(machine(), runs)
+    )
+    assert verdict.outcome is Outcome.DIFFERS
+    assert verdict.detail.split()[-2] == shown
+
+
 def test_a_fact_that_fails_once_has_failed():
     figures = Figures(machine(), [made_up_run(), made_up_run(pinned=False), made_up_run()])
     verdict = judge(Claim("", 'fact("pinned")'), figures)

@@ -1,6 +1,8 @@
 """Each way in which a page can lie fails `mkdocs build --strict`, naming the page and the cause."""
 
 import datetime
+import html
+import re
 
 import pytest
 from support import BODY, FASTER, PAGE, made_up_run
@@ -24,6 +26,16 @@ def test_a_true_page_builds(demo):
     done = demo.mkdocs()
     assert done.returncode == 0, done.stdout
     assert "It ran at 20\N{NO-BREAK SPACE}GB/s." in demo.built()
+
+
+def test_an_inconclusive_claim_builds_and_shows_the_figures_against_it_as_text(demo):
+    runs = [made_up_run(fast=rate, mapping="<i>x</i> *y*") for rate in (20, 5, 20)]
+    demo.write_record(demo.shipped, runs)
+    demo.write_page([FASTER | {"check": 'fact("mapping") != "" and rate("fast") > 10e9'}])
+    done = demo.mkdocs()
+    assert done.returncode == 0, done.stdout
+    objection = html.unescape(re.search(r"false in 1 of 3 processes[^<]*", demo.built())[0])
+    assert objection.endswith("5.0\N{NO-BREAK SPACE}GB/s; mapping: <i>x</i> *y*.")
 
 
 def test_a_false_claim(demo):

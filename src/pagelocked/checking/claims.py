@@ -59,10 +59,13 @@ def judge(claim: Claim, figures: Figures) -> Verdict:
         seen = against[0].readings
         if not seen.timings:
             return Verdict(Outcome.DIFFERS, _describe(seen))
+        if len(against) < len(processes):
+            vote = f"false in {len(against)} of {len(processes)} processes, where one measured"
+            return Verdict(Outcome.INCONCLUSIVE, f"{vote} {_describe(seen)}")
+        # The medians can pass when each process fails for a reason of its own.
         overall = Figures(figures.machine, figures.runs, figures.twin_runs)
-        _evaluate(claim.check, overall)
-        outcome = Outcome.DIFFERS if len(against) == len(processes) else Outcome.INCONCLUSIVE
-        return Verdict(outcome, _describe(overall.readings))
+        shown = seen if _evaluate(claim.check, overall) else overall.readings
+        return Verdict(Outcome.DIFFERS, _describe(shown))
     except NoTwinError:
         return Verdict(Outcome.NOT_APPLICABLE)
     except EVALUATION_ERRORS as error:

@@ -54,7 +54,12 @@ def claims(question: Question, standings: Sequence[Standing]) -> str:
     for claim in question.claims:
         items.append(f"<li>{text(claim.says)} {_chips(question, standings, claim)}</li>")
         condition = "" if claim.when == "true" else f" when <code>{text(claim.when)}</code>"
-        checks.append(f"<li><code>{text(claim.check)}</code>{condition}</li>")
+        objections = "".join(
+            f"<br>{text(standing.source.label)}: {text(verdict.detail)}."
+            for standing in standings
+            if (verdict := standing.verdicts.get(claim)) and verdict.detail
+        )
+        checks.append(f"<li><code>{text(claim.check)}</code>{condition}{objections}</li>")
     listing = markup.block(f'### What this page claims\n\n<ol class="claims">{"".join(items)}</ol>')
     return listing + markup.folded(
         "How each is checked", f"<ol data-search-exclude>{''.join(checks)}</ol>"
