@@ -115,7 +115,7 @@ def test_an_inconclusive_verdict_gives_the_figures_of_a_process_that_was_against
     figures = Figures(machine(), [made_up_run(fast=rate) for rate in (20, 5, 20)])
     verdict = judge(Claim("", 'rate("fast") > 10e9'), figures)
     assert verdict.detail.replace("\N{NO-BREAK SPACE}", " ") == (
-        "false in 1 of 3 processes, where one measured fast at 1 MiB: 5.0 GB/s"
+        "false in 1 of 3 processes, once on these figures: fast at 1 MiB: 5.0 GB/s"
     )
 
 

@@ -60,7 +60,7 @@ def judge(claim: Claim, figures: Figures) -> Verdict:
         if not seen.timings:
             return Verdict(Outcome.DIFFERS, _describe(seen))
         if len(against) < len(processes):
-            vote = f"false in {len(against)} of {len(processes)} processes, where one measured"
+            vote = f"false in {len(against)} of {len(processes)} processes, once on these figures:"
             return Verdict(Outcome.INCONCLUSIVE, f"{vote} {_describe(seen)}")
         # The medians can pass when each process fails for a reason of its own.
         overall = Figures(figures.machine, figures.runs, figures.twin_runs)
