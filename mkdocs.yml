@@ -6,6 +6,7 @@ copyright: MIT licence. Every number is measured, or linked to whoever measured 
 nav:
   - Should I pin?: index.md
   - Look it up:
+      - Pin, copy or map?: questions/pin-copy-or-map.md
       - Start from your symptom: symptoms.md
       - Error messages: questions/error-messages.md
       - The calls in each library: questions/libraries.md
@@ -59,13 +60,21 @@ nav:
       - is_pinned.py: snippets/is-pinned.md
       - zero_copy.py: snippets/zero-copy.md
       - pipeline.py: snippets/pipeline.md
+  - Your own GPU:
+      - Is my machine normal?: doctor.md
+      - Measure your own GPU: commands.md
+      - Try it in a notebook: notebooks/your-gpu.py
+      - Break-even notebook: notebooks/break-even.py
+      - Share a record: share-a-record.md
   - This site:
       - Method: method.md
-      - Measure your own GPU: commands.md
+      - The record format: records.md
       - Add a question or snippet: contributing.md
       - Attach a GPU runner: gpu-runner.md
 
-exclude_docs: diagrams/
+exclude_docs: |
+  diagrams/
+  __pycache__/
 watch: [examples, snippets, results]
 validation:
   omitted_files: warn
@@ -107,6 +116,8 @@ plugins:
         page: {boost: 1}
   - offline
   - macros: {modules: [pagelocked.rendering.macros], render_by_default: false}
+  # Its cache would outlive a change to a record.
+  - mkdocs-jupyter: {include: ["notebooks/*.py"], ignore: ["*.md"], execute: true, execute_ignore: ["*/your-gpu.py"], allow_errors: false, cache: false}
   - pagelocked
 
 markdown_extensions:
@@ -115,6 +126,7 @@ markdown_extensions:
   - def_list
   - md_in_html
   - toc: {permalink: true}
+  - pymdownx.blocks.details
   - pymdownx.blocks.tab: {alternate_style: true}
   - pymdownx.highlight
   - pymdownx.superfences

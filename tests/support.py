@@ -3,6 +3,7 @@
 import ast
 import datetime
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from pagelocked import storage
+from pagelocked.cli import app
 from pagelocked.fingerprint import fingerprint_file
 from pagelocked.record import FORMAT, Link, Machine, Measurement, Record, Run, Timing
 
@@ -66,6 +69,48 @@ def made_up_run(fast=20, slow=5, **facts):
     return Run({"mapping": "anonymous", "pinned": True, **facts}, timings)
 
 
+def made_up_profile(on=None, rates=None, facts=None, numpy="2.4.6", size=2**28, jitter=(1, 1, 1)):
+    """A record with only a short profile, by default a healthy one. Rates in GB/s."""
+    rates = {
+        **{"pinned upload": 25, "pinned download": 26, "memcpy": 10},
+        **{"pageable upload": 8, "pageable download": 11},
+        **dict.fromkeys(["allocate pinned", "free pinned", "register", "unregister"], 5),
+        **(rates or {}),
+    }
+    usual = {"WSL": False, "percent busy beforehand": 0, "GPU's node": 0, "pinned memory's node": 0}
+    runs = [
+        Run(
+            usual | (facts or {}),
+            [
+                Timing(series, x, x, [factor * x / rate / 1e9])
+                for series, rate in rates.items()
+                for x in (4096, size)
+            ],
+        )
+        for factor in jitter
+    ]
+    profile = Measurement(
+        outcome="measured",
+        fingerprint="0",
+        runs=runs,
+        date=datetime.date(2026, 1, 2),
+        versions={"driver": "1.0", "numpy": numpy},
+    )
+    return Record(FORMAT, on or machine(), profile)
+
+
+def saved(record, path):
+    storage.save(record, path)
+    return path
+
+
+def pagelocked(*arguments):
+    """In this process, which is quicker. Returns what it prints, and raises its errors."""
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
 class Demo:
     def __init__(self, root):
         self.root = root
@@ -76,6 +121,7 @@ class Demo:
         shutil.copytree(ROOT / "docs/assets", root / "docs/assets")
         config = (ROOT / "mkdocs.yml").read_text()
         before, after = config[: config.index("nav:")], config[config.index("exclude_docs:") :]
+        after = re.sub(r"  - mkdocs-jupyter.*\n", "", after)  # slow to import, and no notebook here
         (root / "mkdocs.yml").write_text(f"{before}nav: [index.md, {PAGE}]\n{after}")
         (root / "docs/index.md").write_text('# Home\n\n{{ lead("demo").rate("slow") | gbps }}\n')
         self.script.write_text('def measure():\n    return {"facts": {"answer": 1}}\n')

@@ -104,3 +104,34 @@ def test_the_snippet_that_is_shown_and_downloaded_is_the_one_verified(page, site
         and (tested.outcome, tested.fingerprint) == ("passed", fingerprint_python(shown))
     ]
     assert page.locator(".chip.holds").all_text_contents() == passed
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [("questions/uva", ".script"), ("questions/pin-copy-or-map", ".strategy:visible")],
+)
+def test_the_copy_button_copies_the_code(page, base, name, block):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{base}{name}.html")
+    page.locator(f"{block} [data-md-type=copy]").first.click()
+    page.get_by_text("Copied to clipboard").wait_for()
+    shown = page.locator(f"{block} code").first.text_content()
+    assert page.evaluate("navigator.clipboard.readText()").strip() == shown.strip()
+
+
+@pytest.mark.parametrize("base", ["sub-path"], indirect=True)  # from disk, a browser shows the file
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("questions/uva", "examples/uva.py"),
+        ("snippets/transfer", "snippets/transfer.py"),
+        ("notebooks/your-gpu", "notebooks/your-gpu.ipynb"),
+        ("machines/h200", "machines/h200.json"),
+    ],
+)
+def test_a_download_arrives_whole(page, site, base, name, file):
+    page.goto(f"{base}{name}.html")
+    with page.expect_download() as download:
+        page.locator("a[download]").first.click()
+    assert download.value.suggested_filename == (site / file).name
+    assert download.value.path().read_bytes() == (site / file).read_bytes()

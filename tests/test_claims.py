@@ -9,6 +9,7 @@ from support import FASTER, ROOT, machine, made_up_run
 from pagelocked.checking.book import Book
 from pagelocked.checking.claims import Claim, Outcome, judge
 from pagelocked.checking.figures import Figures
+from pagelocked.checking.strategies import TITLES
 from pagelocked.project import Project
 from pagelocked.record import Run, Timing
 
@@ -54,6 +55,8 @@ def slowed(timing, factor):
 def with_one_thing_wrong(figures, claim):
     """A fact is changed or gone, or a series is changed, at every x or at one."""
     names = [name for name in figures.known() | figures.twin.known() if f'"{name}"' in claim.check]
+    if "chooser." in claim.check:
+        yield from with_one_strategy_wrong(figures)
     for side in ("runs", "twin_runs"):
         runs = getattr(figures, side)
         # A check may put a fact's name together from pieces.
@@ -62,6 +65,16 @@ def with_one_thing_wrong(figures, claim):
             for at, factor in itertools.product([xs, *({x} for x in xs)], (1e-3, 1e3, 0)):
                 changed = [changed_run(run, name, at, factor) for run in runs]
                 yield dataclasses.replace(figures, **{side: changed})
+
+
+def with_one_strategy_wrong(figures):
+    """In the profile or in the timed workloads, one strategy is far faster; or all of them are."""
+    for side, name in itertools.product(["runs", "profile_runs"], ["", *TITLES]):
+        changed = [
+            Run(run.facts, [slowed(t, 1e-3) if name in t.series else t for t in run.timings])
+            for run in getattr(figures, side)
+        ]
+        yield dataclasses.replace(figures, **{side: changed})
 
 
 def changed_run(run, name, xs, factor):

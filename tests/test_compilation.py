@@ -10,6 +10,7 @@ import pytest
 from support import ROOT, SCRIPTS, TWINS, require
 
 from pagelocked.measuring import twins
+from pagelocked.project import PROFILE
 from pagelocked.verifiable import GPU_BLOCK
 
 GPU_TESTS = sorted(ROOT.glob("tests/gpu/*.py"))
@@ -50,6 +51,11 @@ SIGNATURES = {
     "small_copies.py:check_and_poison": "void(uint8[::1], uint8[::1], float64[::1])",
     "small_copies.py:fetch": "void(uint8[::1], uint8[::1])",
     "cuda_graphs.py:keep_busy": "void(int64)",
+    "pin_copy_or_map.py:read": "void(int32[::1], int64[::1])",
+    "pin_copy_or_map.py:write": "void(int32[::1], int32[::1])",
+    "machine_profile.py:read": "void(int32[::1], int64[::1])",
+    "machine_profile.py:write": "void(int32[::1], int32[::1])",
+    "your-gpu.py:add_up": "void(int32[::1], int64[::1])",
     "gpu_support.py:fill_late": "void(int32[::1], int64)",
     "gpu_support.py:double": "void(int32[::1], int32[:])",
     "test_pipeline.py:add_rows": "void(int16[:, ::1], int64[::1])",
@@ -72,14 +78,15 @@ cudaError_t cudaMallocManaged(void **, size_t, unsigned);
 
 def find_kernels():
     """Each kernel's name, with the source that defines it and runs nothing."""
-    sources = [(script.name, script.read_text()) for script in [*SCRIPTS, *GPU_TESTS]]
+    files = [*SCRIPTS, *GPU_TESTS, PROFILE.script, *ROOT.glob("docs/notebooks/*.py")]
+    sources = [(file.name, file.read_text()) for file in files]
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         sources += [
             (page.name, textwrap.dedent(b["code"])) for b in GPU_BLOCK.finditer(page.read_text())
         ]
     for file, source in sources:
         tree = ast.parse(source)
-        if file.endswith(".md"):
+        if file.endswith(".md") or "# %%" in source:
             definitions = ast.Import | ast.ImportFrom | ast.FunctionDef
             tree.body = [node for node in tree.body if isinstance(node, definitions)]
         for node in ast.walk(tree):

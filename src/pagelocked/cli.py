@@ -23,6 +23,24 @@ Records = Annotated[
     list[Path] | None,
     Option("--record", metavar="FILE", help="A record to add. Repeatable; the first one leads."),
 ]
+Device = Annotated[int, Option(metavar="N", min=0, help="Which of the visible GPUs.")]
+
+
+@app.command()
+def doctor(
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="A saved record; this machine by default.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
+    device: Device = 0,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Save what was measured, as a new record.")
+    ] = None,
+) -> None:
+    """Say whether this machine's copies are as fast as they should be, and what to fix."""
+    from pagelocked.diagnosing.doctor import report
+
+    report(Project.find(), file, device, out, as_json)
 
 
 @app.command()
@@ -40,7 +58,7 @@ def measure(
     tests: Annotated[
         bool, Option("--tests", help="Run a checkout's GPU tests and code blocks too.")
     ] = False,
-    device: Annotated[int, Option(metavar="N", min=0, help="Which of the visible GPUs.")] = 0,
+    device: Device = 0,
     label: Annotated[
         str | None, Option(metavar="TEXT", help="The machine's name on the site.")
     ] = None,
@@ -71,6 +89,20 @@ def check(
 
     if not report(Project.find(), files or [], release):
         raise typer.Exit(1)
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, Argument(metavar="A", help="A record.")],
+    second: Annotated[Path, Argument(metavar="B", help="The record to hold against it.")],
+    everything: Annotated[
+        bool, Option("--all", help="List every timing that differs, not only the largest.")
+    ] = False,
+) -> None:
+    """Show what differs between two records, beyond the noise."""
+    from pagelocked.diagnosing.compare import report
+
+    report(Project.find(), first, second, everything)
 
 
 @app.command()

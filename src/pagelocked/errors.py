@@ -12,6 +12,14 @@ class CudaUnusableError(PagelockedError):
     exit_code = 3
 
 
+class MissingNumberError(PagelockedError):
+    pass
+
+
+class NotRunError(MissingNumberError):
+    """What a claim needs beside its script did not run, so the claim is not applicable."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The known names nearest to a wrong one, or else all of them."""
     names = sorted(known)

@@ -1,6 +1,7 @@
 """A hash of what code does. Comments, docstrings, layout and the Python version leave it alone."""
 
 import ast
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def fingerprint_file(path: Path) -> str:
         raise PagelockedError(f"{path.name} cannot be parsed: {error}") from error
 
 
+@functools.lru_cache(256)  # every record and every importer asks again
 def fingerprint_python(source: str) -> str:
     """The `__main__` footer is left out: the runner calls `measure()` without it."""
     module = ast.parse(source)

@@ -1,6 +1,8 @@
 """Which of the book's own files a piece of Python imports."""
 
 import ast
+import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +16,7 @@ def files_imported_by(path: Path, folders: Sequence[Path]) -> list[Path]:
 def imported_files(source: str | bytes, title: str, folders: Sequence[Path]) -> list[Path]:
     """Directly or through one another, sorted by name."""
     found: dict[str, Path] = {}
-    waiting = _imported_names(source, title)
+    waiting = set(_imported_names(source, title))
     while waiting:
         name = waiting.pop()
         for path in (folder / f"{name}.py" for folder in folders):
@@ -24,7 +26,8 @@ def imported_files(source: str | bytes, title: str, folders: Sequence[Path]) -> 
     return [found[name] for name in sorted(found)]
 
 
-def _imported_names(source: str | bytes, title: str) -> set[str]:
+@functools.lru_cache(256)
+def _imported_names(source: str | bytes, title: str) -> frozenset[str]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
@@ -35,4 +38,4 @@ def _imported_names(source: str | bytes, title: str) -> set[str]:
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names |= {f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return {name.removeprefix("pagelocked.snippets.") for name in names}
+    return frozenset(re.sub(r"^pagelocked\.(snippets|measuring)\.", "", name) for name in names)

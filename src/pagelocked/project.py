@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pagelocked import snippets
 from pagelocked.errors import PagelockedError, suggest
 from pagelocked.fingerprint import fingerprint_file, including
 from pagelocked.imports import files_imported_by
@@ -47,6 +48,18 @@ class Example:
         """Did this very code, snippets and twin included, produce the result?"""
         recorded = result.fingerprint, result.twin and result.twin.fingerprint
         return recorded == (self.fingerprint, self.twin and fingerprint_file(self.twin))
+
+
+class Profile(Example):
+    """Runs as an example does, though its parts are modules of this package."""
+
+    @property
+    def snippets(self) -> list[Path]:
+        return files_imported_by(self.script, [self.script.parent, *map(Path, snippets.__path__)])
+
+
+PROFILE: Example = Profile(Path(__file__).parent / "measuring/machine_profile.py")
+SHORT_PROFILE: Example = Profile(PROFILE.script.with_name("short_profile.py"))
 
 
 def page_of(example_name: str) -> str:

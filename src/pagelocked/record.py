@@ -9,9 +9,11 @@ FORMAT = 1
 
 # The bounds also keep out NaN and the infinities.
 Number = Annotated[float, Meta(ge=-1e30, le=1e30)]
-Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+Seconds = Annotated[float, Meta(ge=1e-15, le=1e6)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Scalar = bool | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Number | str
+# The lengths are over ten times those of a real record. Pages repeat texts, and draw every point.
+Text = Annotated[str, Meta(max_length=5000)]
+Scalar = bool | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Number | Text
 
 
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -19,17 +21,17 @@ class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class Timing(Strict):
-    series: str
+    series: Text
     x: Count | Number
     bytes: Count
-    seconds: Annotated[list[Seconds], Meta(min_length=1)]
+    seconds: Annotated[list[Seconds], Meta(min_length=1, max_length=10_000)]
 
 
 class Run(Strict):
     """What one fresh process measured."""
 
-    facts: dict[str, Scalar] = {}
-    timings: list[Timing] = []
+    facts: dict[Text, Scalar] = {}
+    timings: Annotated[list[Timing], Meta(max_length=5000)] = []
 
     def __post_init__(self) -> None:
         if len({(timing.series, timing.x) for timing in self.timings}) < len(self.timings):
@@ -38,9 +40,9 @@ class Run(Strict):
 
 class Result(Strict, kw_only=True):
     outcome: Literal["measured", "not applicable", "failed"]
-    reason: str = ""
-    fingerprint: str
-    runs: list[Run] = []
+    reason: Text = ""
+    fingerprint: Text
+    runs: Annotated[list[Run], Meta(max_length=32)] = []
 
     def __post_init__(self) -> None:
         if self.outcome == "measured" and not self.runs:
@@ -51,7 +53,7 @@ class Measurement(Result, kw_only=True):
     """A script's result, with that of its C++ twin."""
 
     date: datetime.date
-    versions: dict[str, str]
+    versions: dict[Text, Text]
     twin: Result | None = None
 
     @property
@@ -67,10 +69,10 @@ class Verification(Strict):
     """The outcome of a GPU test, of a code block, or of all of a snippet's tests."""
 
     outcome: Literal["passed", "failed", "skipped"]
-    fingerprint: str
+    fingerprint: Text
     date: datetime.date
-    reason: str = ""
-    versions: dict[str, str] = {}
+    reason: Text = ""
+    versions: dict[Text, Text] = {}
 
 
 class Link(Strict):
@@ -82,6 +84,10 @@ class Link(Strict):
     max_width: Count
 
     @property
+    def name(self) -> str:
+        return f"PCIe {self.generation} x{self.width}"
+
+    @property
     def ceiling(self) -> float | None:
         """Bytes a second each way, after line encoding and before packet headers."""
         encoded = 128 / 130
@@ -90,17 +96,17 @@ class Link(Strict):
 
 
 class Machine(Strict):
-    label: str
-    gpu: str
+    label: Text
+    gpu: Text
     compute_capability: Number
     gpu_bytes: Count
     integrated: bool
     link: Link | None
-    cpu: str
+    cpu: Text
     cores: Count
     ram_bytes: Count | None
     numa_nodes: Count | None
-    huge_pages: str | None
+    huge_pages: Text | None
     virtual: bool | None
 
 
@@ -108,6 +114,6 @@ class Record(Strict):
     format: int
     machine: Machine
     profile: Measurement | None = None
-    examples: dict[str, Measurement] = {}
-    tests: dict[str, Verification] = {}
-    snippets: dict[str, Verification] = {}
+    examples: dict[Annotated[str, Meta(min_length=1, max_length=5000)], Measurement] = {}
+    tests: dict[Text, Verification] = {}
+    snippets: dict[Text, Verification] = {}

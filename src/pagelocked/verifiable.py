@@ -45,8 +45,10 @@ def verifiable(root: Path) -> dict[str, str]:
 
 
 def _scripts_run_by(test: Path) -> list[Path]:
-    """Those that match a string such as "examples/*.py" in it, and their snippets."""
-    patterns = re.findall(r'"(examples/[\w*]+\.py)"', test.read_text(encoding="utf-8-sig"))
+    """Those named by a string such as "examples/*.py" in it, and their snippets. Notebooks too."""
+    patterns = re.findall(
+        r'"((?:examples|docs/notebooks)/[\w*-]+\.py)"', test.read_text(encoding="utf-8-sig")
+    )
     scripts = {script for pattern in patterns for script in test.parents[2].glob(pattern)}
     snippets = {snippet for script in scripts for snippet in Example(script).snippets}
     return sorted(scripts | snippets, key=Path.as_posix)

@@ -7,6 +7,7 @@ from enum import Enum
 from pagelocked.checking.book import Book, Source, Standing, State
 from pagelocked.checking.claims import Outcome, misspellings
 from pagelocked.checking.questions import Question
+from pagelocked.project import PROFILE
 from pagelocked.verifiable import owner, unverified
 
 
@@ -65,9 +66,8 @@ def _page_faults(question: Question, results: list[Standing]) -> Iterator[str]:
 
 def audit_record(book: Book, source: Source) -> Iterator[Finding]:
     """What does this record contradict, and what does it lack?"""
-    for page, standings in book.standings.items():
-        standing = standings[book.sources.index(source)]
-        for severity, message in _standing_faults(book.questions[page], standing):
+    for page, question in book.questions.items():
+        for severity, message in _standing_faults(question, book.standing(page, source)):
             yield Finding(severity, page, message)
 
     profile, name = source.record.profile, source.path.name
@@ -75,6 +75,9 @@ def audit_record(book: Book, source: Source) -> Iterator[Finding]:
         yield Finding(Severity.OUTDATED, name, "the profile is not measured.")
     elif profile.failure:
         yield Finding(Severity.ERROR, name, f"the profile failed: {profile.failure}")
+    elif not PROFILE.is_current(profile):
+        message = "the profile is not today's full one: run `pagelocked measure --stale`."
+        yield Finding(Severity.OUTDATED, name, message)
     for snippet in book.snippets.values():
         if not snippet.is_verified(source.record):
             why = "marked `status: unmeasured`" if snippet.unmeasured else f"not verified in {name}"

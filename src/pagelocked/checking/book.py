@@ -46,22 +46,27 @@ class Standing:
 
 
 class Book:
-    def __init__(self, project: Project, given: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, project: Project, given: Sequence[Path] = (), with_shipped: bool = True
+    ) -> None:
         self.project = project
         self.questions = load_questions(project)
         self.snippets = load_snippets(project)
         self.verifiable = verifiable(project.root)
-        self.sources = _load_sources(project.shipped_records(), given)
+        self.sources = load_sources(project.shipped_records() if with_shipped else [], given)
         self.standings = {
             page: [_stand(question, source) for source in self.sources]
             for page, question in self.questions.items()
         }
 
+    def standing(self, page: str, source: Source) -> Standing:
+        return self.standings[page][self.sources.index(source)]
+
     def shipped_results(self, page: str) -> list[Standing]:
         return [each for each in self.standings[page] if each.source.shipped and each.figures]
 
 
-def _load_sources(shipped: Sequence[Path], given: Sequence[Path]) -> list[Source]:
+def load_sources(shipped: Sequence[Path], given: Sequence[Path]) -> list[Source]:
     """Given records come first, but shipped ones pick their names first and so keep their URLs."""
     sources: dict[Path, Source] = {}
     for path in [*shipped, *given]:
@@ -89,7 +94,6 @@ def _stand(question: Question, source: Source) -> Standing:
         return Standing(source, State.STALE, None, None, {})
     if result.outcome != "measured":
         return Standing(source, State(result.outcome), result, None, {})
-    twin_runs = result.twin.runs if result.twin and result.twin.outcome == "measured" else []
-    figures = Figures(source.record.machine, result.runs, twin_runs)
+    figures = Figures.of(source.record, question.example.name)
     verdicts = {claim: judge(claim, figures) for claim in question.claims}
     return Standing(source, State.CURRENT, result, figures, verdicts)

@@ -12,8 +12,9 @@ from jinja2 import StrictUndefined, TemplateError, Undefined, nodes
 from jinja2.environment import TemplateExpression
 from jinja2.sandbox import SandboxedEnvironment
 
-from pagelocked.checking.figures import CONSTANTS, FUNCTIONS, Figures, NoTwinError, Readings
-from pagelocked.errors import PagelockedError, suggest
+from pagelocked.checking.figures import CONSTANTS, FUNCTIONS, OBJECTS, Figures, Readings
+from pagelocked.checking.predictions import CHOOSER_FUNCTIONS
+from pagelocked.errors import NotRunError, PagelockedError, suggest
 from pagelocked.record import Link, Machine
 
 _JINJA = SandboxedEnvironment(undefined=StrictUndefined)
@@ -21,6 +22,7 @@ _ATTRIBUTES = {
     "machine": Machine.__struct_fields__,
     "link": (*Link.__struct_fields__, "ceiling"),
     "twin": FUNCTIONS,
+    "chooser": CHOOSER_FUNCTIONS,
 }
 EVALUATION_ERRORS = (PagelockedError, TemplateError, ArithmeticError, TypeError, ValueError)
 
@@ -63,10 +65,10 @@ def judge(claim: Claim, figures: Figures) -> Verdict:
             vote = f"false in {len(against)} of {len(processes)} processes, once on these figures:"
             return Verdict(Outcome.INCONCLUSIVE, f"{vote} {_describe(seen)}")
         # The medians can pass when each process fails for a reason of its own.
-        overall = Figures(figures.machine, figures.runs, figures.twin_runs)
+        overall = figures.unread()
         shown = seen if _evaluate(claim.check, overall) else overall.readings
         return Verdict(Outcome.DIFFERS, _describe(shown))
-    except NoTwinError:
+    except NotRunError:
         return Verdict(Outcome.NOT_APPLICABLE)
     except EVALUATION_ERRORS as error:
         return Verdict(Outcome.BROKEN, str(error))
@@ -77,7 +79,7 @@ def misspellings(claim: Claim, recorded: set[str] | None) -> Iterator[str]:
 
     `recorded` is the facts and series that exist, or None where that is not known.
     """
-    known = {*FUNCTIONS, *CONSTANTS, "machine", "twin"}
+    known = {*FUNCTIONS, *CONSTANTS, *OBJECTS}
     for expression in (claim.when, claim.check):
         try:
             _compile(expression)

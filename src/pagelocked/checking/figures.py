@@ -1,24 +1,19 @@
 """The numbers in one result, as claims and pages ask for them."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from statistics import median, quantiles
 from typing import Any
 
 from pagelocked import units
-from pagelocked.errors import PagelockedError, suggest
-from pagelocked.record import Machine, Run, Scalar, Timing
+from pagelocked.checking.predictions import Chooser
+from pagelocked.errors import MissingNumberError, NotRunError, suggest
+from pagelocked.record import Machine, Record, Result, Run, Scalar, Timing
 
 FUNCTIONS = ("rate", "seconds", "xs", "fact", "has", "fastest", "speedup", "least_speedup")
+OBJECTS = ("machine", "twin", "chooser")
 CONSTANTS = {"KiB": units.KiB, "MiB": units.MiB, "GiB": units.GiB}
-
-
-class MissingNumberError(PagelockedError):
-    pass
-
-
-class NoTwinError(MissingNumberError):
-    pass
 
 
 @dataclass
@@ -34,21 +29,43 @@ class Figures:
     machine: Machine
     runs: list[Run]
     twin_runs: list[Run] = field(default_factory=list)
+    profile_runs: list[Run] = field(default_factory=list)
     readings: Readings = field(default_factory=Readings)
     is_twin: bool = False
 
+    @classmethod
+    def of(cls, record: Record, name: str | None = None) -> "Figures":
+        """An example's, or else the profile's. It has no runs where that was not measured."""
+
+        def runs(result: Result | None) -> list[Run]:
+            return result.runs if result and result.outcome == "measured" else []
+
+        result = record.examples.get(name) if name else record.profile
+        return cls(record.machine, runs(result), runs(result and result.twin), runs(record.profile))
+
     @property
     def twin(self) -> "Figures":
-        return Figures(self.machine, self.twin_runs, [], self.readings, is_twin=True)
+        return Figures(self.machine, self.twin_runs, readings=self.readings, is_twin=True)
+
+    @property
+    def profile(self) -> "Figures":
+        return Figures(self.machine, self.profile_runs)
+
+    @property
+    def chooser(self) -> Chooser:
+        return Chooser(self)
+
+    def unread(self) -> "Figures":
+        """The same figures, to look at without adding to these readings."""
+        return replace(self, readings=Readings())
 
     def names(self) -> dict[str, Any]:
         """Everything that an expression can name."""
-        functions = {name: getattr(self, name) for name in FUNCTIONS}
-        return {**functions, **CONSTANTS, "machine": self.machine, "twin": self.twin}
+        return {name: getattr(self, name) for name in [*FUNCTIONS, *OBJECTS]} | CONSTANTS
 
     def each_process(self) -> list["Figures"]:
         return [
-            Figures(self.machine, [run], self.twin_runs[index : index + 1])
+            replace(self.unread(), runs=[run], twin_runs=self.twin_runs[index : index + 1])
             for index, run in enumerate(self.runs)
         ]
 
@@ -61,7 +78,7 @@ class Figures:
 
     def fact(self, name: str) -> Scalar:
         """The median over the processes for a number, else the commonest value."""
-        self._require(name, all(name in run.facts for run in self.runs), "fact")
+        self._require(name, self.has(name) and all(name in run.facts for run in self.runs), "fact")
         values: list[Any] = [run.facts[name] for run in self.runs]
         numeric = all(type(value) in (int, float) for value in values)
         value: Scalar = median(values) if numeric else max(values, key=values.count)
@@ -80,6 +97,16 @@ class Figures:
         self.readings.timings[self._title(series, timings[0].x)] = units.duration(seconds)
         return seconds
 
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """Every series' `seconds` by x, in one pass. A point that a process lacks is left out."""
+        medians, found = defaultdict(list), defaultdict(list)
+        for timing in (timing for run in self.runs for timing in run.timings):
+            medians[timing.series, timing.x].append(median(timing.seconds))
+        for (series, x), each in sorted(medians.items()):
+            if len(each) == len(self.runs):
+                found[series].append((x, median(each)))
+        return dict(found)
+
     def rate(self, series: str, x: float | None = None) -> float:
         """Bytes a second."""
         timing = self._timings(series, x)[0]
@@ -95,7 +122,7 @@ class Figures:
         at = min((self.xs(t.series)[-1] for t in timings), default=0) if x is None else x
         names = sorted({timing.series for timing in timings if timing.x == at})
         self._require(pattern, bool(names), "series")
-        unread = Figures(self.machine, self.runs)  # the losers are not worth reporting
+        unread = self.unread()  # the losers are not worth reporting
         return min(names, key=lambda name: unread.seconds(name, at))
 
     def speedup(self, series: str, rivals: str, x: float | None = None) -> float:
@@ -107,7 +134,7 @@ class Figures:
         """The same, at the x where it is smallest."""
         xs = [x for x in self.xs(series) if x <= up_to]
         self._require(series, bool(xs), "series")
-        unread = Figures(self.machine, self.runs)
+        unread = self.unread()
         return self.speedup(
             series, rivals, min(xs, key=lambda x: unread.speedup(series, rivals, x))
         )
@@ -115,7 +142,7 @@ class Figures:
     def spread(self, series: str, x: float | None = None) -> tuple[float, float]:
         """The middle half of all samples, as multiples of `seconds`."""
         samples = [sample for timing in self._timings(series, x) for sample in timing.seconds]
-        low, _, high = quantiles(samples * 2 if len(samples) < 2 else samples, method="inclusive")
+        low, high = middle_half(samples)
         centre = self.seconds(series, x)
         return min(low / centre, 1), max(high / centre, 1)
 
@@ -129,11 +156,19 @@ class Figures:
 
     def _require(self, name: str, present: bool, kind: str) -> None:
         if self.is_twin and not self.runs:
-            raise NoTwinError("the C++ twin was not run")
+            raise NotRunError("the C++ twin was not run")
         if not present:
             hint = suggest(name, self.known() - {name})
             raise MissingNumberError(f"the {kind} {self._title(name)!r} is missing. {hint}")
 
     def _title(self, name: str, x: float | None = None) -> str:
-        at = "" if x is None else f" at {units.size(x) if x >= 4096 else f'{x:g}'}"
-        return f"{'C++ ' if self.is_twin else ''}{name}{at}"
+        return ("C++ " if self.is_twin else "") + (name if x is None else point_title(name, x))
+
+
+def point_title(series: str, x: float) -> str:
+    return f"{series} at {units.size(x) if x >= 4096 else f'{x:g}'}"
+
+
+def middle_half(samples: list[float]) -> tuple[float, float]:
+    low, _, high = quantiles(samples * 2 if len(samples) < 2 else samples, method="inclusive")
+    return low, high

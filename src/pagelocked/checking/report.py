@@ -24,8 +24,8 @@ def report(project: Project, files: list[Path], release: bool) -> bool:
     for source in sources:
         tally = Counter(
             verdict.outcome.value
-            for standings in book.standings.values()
-            for verdict in standings[book.sources.index(source)].verdicts.values()
+            for page in book.questions
+            for verdict in book.standing(page, source).verdicts.values()
         )
         claims = ", ".join(f"{outcome}: {n}" for outcome, n in tally.most_common())
         terminal.say(f"Claims in {source.path.name}: {claims or 'none checked'}")

@@ -24,11 +24,11 @@ class Bench:
     env: dict[str, str]
 
     @classmethod
-    def open(cls, device: int) -> "Bench":
+    def open(cls, device: int, kernels: bool = True) -> "Bench":
         env = _child_environment()
         if device:
             env["CUDA_VISIBLE_DEVICES"] = _with_first(device, env)
-        found = _probe(env)
+        found = _probe(env) if kernels else _probe(env, "--copies-only")
         return cls(msgspec.convert(found["machine"], Machine), found["versions"], env)
 
 

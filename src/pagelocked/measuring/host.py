@@ -42,3 +42,18 @@ def memory_limits(root: Path = Path("/")) -> list[int]:
         ("sys/fs/cgroup/memory/memory.limit_in_bytes", r"^(\d+)", 1),
     ]
     return [int(n) * unit for file, pattern, unit in sources if (n := _find(root / file, pattern))]
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower() or Path("/dev/dxg").exists()
+
+
+def node_of(address: int, numa_maps: Path) -> int:
+    """The NUMA node with most of the pages of the mapping that holds it; -1 if that is unknown."""
+    try:
+        mappings = {int(line.split()[0], 16): line for line in numa_maps.read_text().splitlines()}
+    except OSError:
+        return -1
+    line = mappings.get(max((start for start in mappings if start <= address), default=-1), "")
+    pages = {int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)}
+    return max(pages, key=pages.__getitem__, default=-1)

@@ -2,12 +2,10 @@
 
 import json
 import platform
-import shutil
-import subprocess
 import sys
 from typing import Any
 
-from pagelocked.measuring import cuda_driver, host, readiness
+from pagelocked.measuring import cuda_driver, host, nvidia_smi, readiness
 
 LINK_FIELDS = {
     "generation": "pcie.link.gen.current",
@@ -22,23 +20,11 @@ def ask_under_load(uuid: str, fields: list[str]) -> dict[str, str]:
     """An idle link drops to a lower generation, so keep it busy while nvidia-smi looks."""
     from numba import cuda
 
-    if not shutil.which("nvidia-smi"):
-        return {}
     pinned = cuda.pinned_array(2**20)
     device = cuda.to_device(pinned)
     for _ in range(200):
         device.copy_to_device(pinned)
-    query = [
-        "nvidia-smi",
-        f"--id={uuid}",
-        f"--query-gpu={','.join(fields)}",
-        "--format=csv,noheader",
-    ]
-    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as smi:
-        while smi.poll() is None:
-            device.copy_to_device(pinned)
-        answers = smi.communicate()[0].strip().split(", ")
-    return dict(zip(fields, answers, strict=False)) if smi.returncode == 0 else {}
+    return nvidia_smi.ask(uuid, fields, lambda: device.copy_to_device(pinned))
 
 
 def describe() -> dict[str, Any]:
@@ -85,5 +71,5 @@ if __name__ == "__main__":
         count = len(driver.compute_capabilities)
         print(json.dumps({"problem": driver.problem} if driver.problem else {"count": count}))
     else:
-        problem = readiness.obstacle()
+        problem = readiness.obstacle(kernels="--copies-only" not in sys.argv)
         print(json.dumps({"problem": problem} if problem else describe()))

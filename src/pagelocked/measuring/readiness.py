@@ -6,6 +6,9 @@ from importlib import metadata
 from pagelocked.measuring import cuda_driver
 
 SIMULATOR = "The CUDA simulator is on, and it measures nothing: unset NUMBA_ENABLE_CUDASIM."
+NUMBA_CUDA = "numba-cuda is not installed either: install pagelocked with the extra cu12 or cu13."
+FIRST_UNSUPPORTED_NUMPY = (2, 5)
+NUMPY = "numba-cuda cannot compile kernels under NumPy 2.5 or later: pip install 'numpy<2.5'."
 
 
 def installed(package: str) -> str | None:
@@ -19,13 +22,18 @@ def release(package: str) -> tuple[int, ...]:
     return tuple(int(part) for part in (installed(package) or "0.0").split(".")[:2])
 
 
-def obstacle() -> str | None:
+def lacking_packages() -> list[str]:
+    """What would still stand in the way once there is a GPU."""
+    if not installed("numba-cuda"):
+        return [] if cuda_driver.query().problem is None else [NUMBA_CUDA]
+    return [NUMPY] if release("numpy") >= FIRST_UNSUPPORTED_NUMPY else []
+
+
+def obstacle(kernels: bool = True) -> str | None:
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0"):
         return SIMULATOR
-    if installed("numba-cuda") and release("numpy") >= (2, 5):
-        return (
-            "numba-cuda cannot compile kernels under NumPy 2.5 or later: pip install 'numpy<2.5'."
-        )
+    if kernels and installed("numba-cuda") and release("numpy") >= FIRST_UNSUPPORTED_NUMPY:
+        return NUMPY
     driver = cuda_driver.query()
     if driver.problem:
         return driver.problem

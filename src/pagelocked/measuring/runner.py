@@ -14,10 +14,8 @@ from pagelocked.errors import PagelockedError
 from pagelocked.measuring import gpu_tests, schedule, verification
 from pagelocked.measuring.bench import Bench
 from pagelocked.measuring.job import processes_for
-from pagelocked.project import Example, Project
+from pagelocked.project import PROFILE, Example, Project
 from pagelocked.record import FORMAT, Machine, Measurement, Record
-
-PROFILE = Example(Path(__file__).with_name("machine_profile.py"))
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def measure(project: Project, request: Request) -> bool:
     record.machine.label = request.label or record.machine.label
     if request.stale:
         examples = [each for each in examples if not _is_done(each, record.examples.get(each.name))]
-    if not record.profile or record.profile.failure or not (request.names or request.stale):
+    if not _is_done(PROFILE, record.profile) or not (request.names or request.stale):
         examples = [PROFILE, *examples]
     storage.save(record, path)  # an unwritable file should fail now, not minutes from now
     terminal.say(f"Measuring {record.machine.gpu} into {path}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
@@ -19,6 +20,7 @@ from pagelocked.rendering.markup import text
 INK, GRID = "#010101", "#020202"
 COLOURS = [f"#03030{index}" for index in range(6)]
 DASHES = [(), (5, 2), (1, 1.6), (6, 2, 1, 2)]
+MARKERS = [("o", "○"), ("s", "□"), ("^", "△"), ("D", "◇"), ("x", "×")]
 # A phone shows this width at about full size, so its text stays readable.
 WIDTH = 4.7
 STYLE: dict[Any, Any] = {
@@ -131,6 +133,41 @@ def timeline(lanes: dict[str, list[tuple[float, float]]], scale: Scale) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: scale.label(value)))
         return _svg(axes, f"Timeline of each chunk: {', '.join(lanes)}")
+
+
+def agreement(series: dict[str, list[tuple[float, float]]], label: Callable[[float], str]) -> str:
+    """Pairs of a measured and a predicted time, about the line on which they would be equal."""
+    with matplotlib.rc_context(STYLE):
+        axes = _axes(3.3, left=0.86)
+        values = [value for pairs in series.values() for pair in pairs for value in pair]
+        ends = min(values) / 1.5, max(values) * 1.5
+        axes.plot(ends, ends, color=INK, linewidth=0.8, linestyle=(0, (2, 3)))
+        for index, pairs in enumerate(series.values()):
+            style: dict[str, Any] = dict(
+                marker=MARKERS[index][0], markersize=4, markerfacecolor="none"
+            )
+            axes.plot(*zip(*pairs, strict=True), color=COLOURS[index], linestyle="", **style)
+        axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+        axes.set(xlabel="Measured time", ylabel="Predicted time")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
+        axes.minorticks_off()
+        axes.grid()
+        keys = (
+            f'<li><span aria-hidden="true" style="color: var(--series-{index})">'
+            f"{MARKERS[index][1]}</span> {text(name)}</li>"
+            for index, name in enumerate(series)
+        )
+        legend = f'<ul class="legend">{"".join(keys)}</ul>'
+        return legend + _svg(axes, f"Predicted against measured time: {', '.join(series)}")
+
+
+def with_default_colours(chart: str) -> str:
+    """For a chart that may be shown without the site's style sheet."""
+    chart = re.sub(r"var\(--series-(\d)", lambda m: f"{m[0]}, {to_hex(f'C{m[1]}')}", chart)
+    chart = chart.replace("var(--chart-grid", "var(--chart-grid, #8884")
+    chart = chart.replace('<svg viewBox="0 0 22 4"', '<svg width="22" viewBox="0 0 22 4"')
+    return chart.replace('role="img"', 'role="img" style="max-width: 28rem"')
 
 
 def _thin(ticks: list[float]) -> list[float]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pagelocked import units
 from pagelocked.checking.figures import Figures
 from pagelocked.errors import PagelockedError
+from pagelocked.record import Machine
 from pagelocked.rendering import charts, markup
 from pagelocked.rendering.charts import Point, Scale
 
@@ -41,9 +42,9 @@ class Evidence:
     ) -> str:
         points = self._points(series, y)
         across = Scale(x_title, _X_LABELS[x])
-        chart = charts.lines(points, across, _scale(y, log=y == "seconds"), self._ceiling(ceiling))
+        chart = charts.lines(points, across, scale(y, log=y == "seconds"), self._ceiling(ceiling))
         numbers = markup.folded("The numbers", self.table(series, y, x, x_title))
-        return _figure(chart, caption) + numbers
+        return markup.figure(chart, caption) + numbers
 
     def bars(
         self,
@@ -63,7 +64,10 @@ class Evidence:
             (f"{label}: {_cell(point, y)}", point, groups.index(label.split()[0].rstrip(",")))
             for label, point in points.items()
         ]
-        return _figure(charts.bars(rows, _scale(y, log=False), self._ceiling(ceiling)), caption)
+        chart = charts.bars(rows, scale(y, log=False), self._ceiling(ceiling))
+        cells = ([label, _cell(point, y)] for label, point in points.items())
+        numbers = markup.table(["Bar", "Speed" if y == "rate" else "Time"], cells)
+        return markup.figure(chart, caption) + markup.folded("The numbers", numbers)
 
     def table(
         self, series: Selection, y: Quantity = "rate", x: str = "size", x_title: str = "Size"
@@ -128,7 +132,7 @@ class Evidence:
             for index, row in enumerate(zip(*spans.values(), strict=True), 1)
         )
         numbers = markup.folded("The numbers", markup.table(["Chunk", *stages], rows))
-        return _figure(charts.timeline(spans, _scale("seconds", log=False)), caption) + numbers
+        return markup.figure(charts.timeline(spans, scale("seconds", log=False)), caption) + numbers
 
     def cell(self, series: str, at: float | None = None, y: Quantity = "seconds") -> str:
         """One figure with its spread, for a table that the page lays out itself."""
@@ -153,11 +157,14 @@ class Evidence:
         }
 
     def _ceiling(self, wanted: bool) -> tuple[float, str] | None:
-        link = self._figures.machine.link
-        if not (wanted and link and link.ceiling):
-            return None
-        name = f"PCIe {link.generation} x{link.width}"
-        return link.ceiling, f"{name} limit, {units.gbps(link.ceiling)}"
+        return ceiling_of(self._figures.machine) if wanted else None
+
+
+def ceiling_of(machine: Machine) -> tuple[float, str] | None:
+    link = machine.link
+    if not (link and link.ceiling):
+        return None
+    return link.ceiling, f"{link.name} limit, {units.gbps(link.ceiling)}"
 
 
 def _point(figures: Figures, name: str, x: Any, y: Quantity) -> Point:
@@ -177,14 +184,9 @@ def _cell(point: Point, y: Quantity) -> str:
     return f"{figure} ±{units.percent(max(spread, 0.01))}"
 
 
-def _scale(y: Quantity, log: bool) -> Scale:
+def scale(y: Quantity, log: bool) -> Scale:
     if y == "rate":
         return Scale("Speed (GB/s)", lambda rate: f"{rate / 1e9:g}", log)
     return Scale(
         "Time", lambda at: units.duration(at).replace(".0\xa0", "\xa0") if at else "0", log
     )
-
-
-def _figure(chart: str, caption: str) -> str:
-    caption = f"<figcaption>{markup.text(caption)}</figcaption>"
-    return markup.block(f'<figure class="chart" data-search-exclude>{caption}{chart}</figure>')

@@ -7,7 +7,9 @@ from pathlib import Path
 PAGE = "glossary.md"
 # "Term, other spelling", then ":   The explanation. [Where to read on](...)".
 _ENTRY = re.compile(r"^(?P<terms>\S.*)\n: +(?P<text>(?:.+\n?)+)", re.MULTILINE)
-_LEFT_ALONE = re.compile(r"(<(a|code|pre|figure|label|summary|h\d)\b.*?</\2>|<[^>]*>)", re.DOTALL)
+_LEFT_ALONE = re.compile(
+    r"(<(a|code|pre|figure|label|summary|script|noscript|h\d)\b.*?</\2>|<[^>]*>)", re.DOTALL
+)
 
 
 def load(docs: Path) -> dict[str, str]:

@@ -49,6 +49,8 @@ def on_post_page_macros(env: Any) -> None:
     and its errors are one line that names the page."""
     pages: Pages = env.pages
     page = env.page.file.src_uri
+    if not page.endswith(".md"):
+        return
     try:
         markdown = sections.note_where_blocks_ran(env.markdown, page, pages.book)
         markdown = pages.jinja.from_string(markdown).render(pages.names(page))

@@ -1,9 +1,11 @@
 """Building blocks of HTML that Markdown, Jinja and the browser all leave alone."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pagelocked.terminal import printable
+
+FEW = 4  # machines that fit side by side
 
 
 class Safe(str):
@@ -50,9 +52,31 @@ def folded(summary: str, html: str) -> Safe:
     )
 
 
-def tabs(contents: Iterable[tuple[str, str]]) -> Safe:
+def by_machine(corner: str, labels: Sequence[str], rows: Mapping[str, Sequence[object]]) -> Safe:
+    """A column for each machine, or a row for each where there are many."""
+    if len(labels) <= FEW:
+        return table([corner, *labels], ([name, *values] for name, values in rows.items()))
+    return table(["Machine", *rows], zip(labels, *rows.values(), strict=True))
+
+
+def some_of(labels: Sequence[str]) -> Safe:
+    if len(labels) <= FEW + 1:
+        return text(", ".join(labels))
+    return text(f"{', '.join(labels[:FEW])} and {len(labels) - FEW} more")
+
+
+def figure(chart: str, caption: str) -> Safe:
+    caption = f"<figcaption>{text(caption)}</figcaption>"
+    return block(f'<figure class="chart" data-search-exclude>{caption}{chart}</figure>')
+
+
+def tabs(contents: Sequence[tuple[str, str]]) -> Safe:
+    """Those beyond a few share the last tab, folded. The theme shows no more than twenty."""
+    if len(contents) > FEW + 1:
+        rest = (f"/// details | {text(label)}\n\n{body}\n\n///" for label, body in contents[FEW:])
+        contents = [*contents[:FEW], (f"{len(contents) - FEW} more", "\n\n".join(rest))]
     return block(
-        "\n\n".join(f"/// tab | {text(label)}\n\n{body}\n\n///" for label, body in contents)
+        "\n\n".join(f"//// tab | {text(label)}\n\n{body}\n\n////" for label, body in contents)
     )
 
 

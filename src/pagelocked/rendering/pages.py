@@ -9,10 +9,19 @@ from jinja2 import Environment
 
 from pagelocked.checking.book import Book, Standing
 from pagelocked.checking.claims import EVALUATION_ERRORS, Outcome
-from pagelocked.checking.figures import CONSTANTS, FUNCTIONS
+from pagelocked.checking.figures import CONSTANTS, FUNCTIONS, OBJECTS
 from pagelocked.checking.questions import Question
 from pagelocked.errors import PagelockedError, suggest
-from pagelocked.rendering import goals, machines, markup, sections, snippets
+from pagelocked.rendering import (
+    chooser,
+    chooser_check,
+    comparisons,
+    goals,
+    machines,
+    markup,
+    sections,
+    snippets,
+)
 from pagelocked.rendering.evidence import Evidence
 from pagelocked.rendering.placeholder import Unmeasured
 
@@ -27,22 +36,31 @@ class Pages:
         self.lead = functools.cache(self._choose_lead)
 
     def names(self, page: str) -> dict[str, Any]:
-        names = {
-            **CONSTANTS,
-            "goals": self.goals,
-            "claim": functools.partial(self._quote_claim, page),
-            "snippets": sorted(self.book.snippets.values(), key=self._place),
-            "verified": lambda snippet: snippets.chips(snippet, self.book),
-            "lead": self._lead_of,
-            "per_machine": functools.partial(self._per_machine, page),
-            "machine_page": self._machine_page,
-        }
+        names = self._site_names(page)
         if question := self.book.questions.get(page):
             names |= self._question_names(question, self.lead(page))
         if snippet := self.book.snippets.get(page):
             names["verified_on"] = lambda: snippets.verified_on(snippet, self.book)
             names["listing"] = lambda: snippets.listing(snippet)
         return names
+
+    def _site_names(self, page: str) -> dict[str, Any]:
+        readers = [source.label for source in self.book.sources if not source.shipped]
+        return {
+            **CONSTANTS,
+            "reader": next(iter(readers), ""),
+            "goals": self.goals,
+            "claim": functools.partial(self._quote_claim, page),
+            "snippets": sorted(self.book.snippets.values(), key=self._place),
+            "verified": lambda snippet: snippets.chips(snippet, self.book),
+            "lead": self._lead_of,
+            "per_machine": functools.partial(self._per_machine, page),
+            "chooser_form": lambda: chooser.form(self.book, page),
+            "chooser_check": chooser_check.evidence_of,
+            "machine_page": self._machine_page,
+            "all_machines": lambda: markup.Safe(comparisons.all_machines(self.book)),
+            "your_machine": lambda: markup.Safe(comparisons.your_machine(self.book)),
+        }
 
     def heading(self, page: str) -> str:
         """What goes between a page's title and its text."""
@@ -55,7 +73,7 @@ class Pages:
         return "".join([sections.byline(lead), *map(sections.reader_box, outvoted)])
 
     def _question_names(self, question: Question, lead: Standing | None) -> dict[str, Any]:
-        unmeasured = dict.fromkeys([*FUNCTIONS, "machine", "twin"], Unmeasured())
+        unmeasured = dict.fromkeys([*FUNCTIONS, *OBJECTS], Unmeasured())
         standings = self.book.standings[question.page]
         return {
             **CONSTANTS,
@@ -82,13 +100,10 @@ class Pages:
             about_discrete_gpus and standing.figures.machine.integrated
         ):
             return False
-        elsewhere = {
-            "per_machine": lambda *_, caller: "",
-            "lead": Unmeasured(),
-        }
+        elsewhere = dict.fromkeys(self._site_names(question.page), Unmeasured())
         try:
             self.jinja.from_string(question.markdown).render(
-                self._question_names(question, standing) | elsewhere
+                elsewhere | self._question_names(question, standing)
             )
         except EVALUATION_ERRORS:
             return False

@@ -33,11 +33,11 @@ class PlainPage:
 
 
 def convert(html: str, url: str, section: str, description: str) -> PlainPage:
-    # A bar chart's label holds its numbers; every other chart has a table beside it.
+    # Every chart has its numbers in a table beside it.
     html = re.sub(r'(?s)<svg[^>]*aria-label="([^"]*)".*?</svg>', r"<p>Figure. \1</p>", html)
     html = re.sub(r'(?s)<div class="script .*?</div>|</?(span|abbr)\b[^>]*>', "", html)
     soup = BeautifulSoup(html, "html.parser")
-    for junk in soup.select(".headerlink, .legend"):
+    for junk in soup.select(".headerlink, .legend, form, script, .strategy"):
         junk.decompose()
     for tabs in soup.select(".tabbed-set"):
         for label, block in zip(tabs.select("label"), tabs.select(".tabbed-block"), strict=True):

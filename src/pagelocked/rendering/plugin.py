@@ -1,5 +1,6 @@
 """The MkDocs plugin: it adds machine pages, downloads, hover texts, search words and `llms.txt`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +12,52 @@ from mkdocs.structure.pages import Page
 
 from pagelocked import storage
 from pagelocked.checking.book import Book
-from pagelocked.rendering import glossary, markup, plain_text, search, site
+from pagelocked.rendering import glossary, markup, notebooks, plain_text, search, site
+from pagelocked.rendering.comparisons import ALL_MACHINES, YOUR_MACHINE
+
+
+def _machine_pages(book: Book) -> Iterator[tuple[str, str, str]]:
+    """Each one's path, its title, and the call that writes it."""
+    yield ALL_MACHINES, "All machines", "all_machines()"
+    yield YOUR_MACHINE, "Where yours differs", "your_machine()"
+    for source in book.sources:
+        call = f'machine_page("{source.slug}")'
+        yield f"machines/{source.slug}.md", str(markup.text(source.label)), call
+
+
+def _downloads(book: Book) -> Iterator[tuple[str, str | bytes]]:
+    project = book.project
+    for source in book.sources:
+        yield f"machines/{source.slug}.json", storage.encode(source.record)
+    scripts = [path for each in project.examples().values() for path in (each.script, each.twin)]
+    for path in [*filter(None, scripts), *project.snippets()]:
+        yield path.relative_to(project.root).as_posix(), path.read_bytes()
+    for path in project.docs.glob("notebooks/*.py"):
+        yield f"notebooks/{path.stem}.ipynb", notebooks.as_ipynb(path)
 
 
 class GeneratedFiles(BasePlugin):  # type: ignore[no-untyped-call]
     def on_files(self, files: Files, /, *, config: MkDocsConfig) -> Files:
-        book: Book = vars(config.plugins["macros"])["pages"].book
-        self._terms = glossary.load(book.project.docs)
+        self._book: Book = vars(config.plugins["macros"])["pages"].book
+        self._terms = glossary.load(self._book.project.docs)
+        notebooks.prepare_kernels(self._book)
         entries = []
-        for source in book.sources:
-            name = f"machines/{source.slug}"
-            title = str(markup.text(source.label))
+        for path, title, call in _machine_pages(self._book):
             # Without a title in the front matter, the theme unescapes the label for <title>.
-            stub = f'---\ntitle: "{title}"\n---\n{{{{ machine_page("{source.slug}") }}}}'
-            files.append(File.generated(config, f"{name}.md", content=stub))
-            files.append(
-                File.generated(config, f"{name}.json", content=storage.encode(source.record))
-            )
-            entries.append({title: f"{name}.md"})
+            stub = f'---\ntitle: "{title}"\n---\n{{{{ {call} }}}}'
+            files.append(File.generated(config, path, content=stub))
+            entries.append({title: path})
         config.nav = [*(config.nav or []), {"Machines": entries}]
-        examples = book.project.examples().values()
-        scripts = [path for each in examples for path in (each.script, each.twin) if path]
-        for path in [*scripts, *book.project.snippets()]:
-            name = path.relative_to(book.project.root).as_posix()
-            files.append(File.generated(config, name, content=path.read_bytes()))
+        for path, content in _downloads(self._book):
+            files.append(File.generated(config, path, content=content))
         return files
 
     def on_nav(self, nav: Navigation, /, **_: object) -> None:
         self._pages = nav.pages
 
     def on_page_content(self, html: str, /, *, page: Page, **_: object) -> str:
+        if page.file.src_uri.endswith(".py"):
+            return notebooks.as_page(html, page.file.name, self._book)
         return html if page.file.src_uri == glossary.PAGE else glossary.explain(html, self._terms)
 
     @event_priority(-100)  # after the page has entered the search index

@@ -1,7 +1,8 @@
 """The parts of a question page that come from its claims, its script and the records."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 
 from pagelocked.checking.book import Book, Source, Standing, State
 from pagelocked.checking.claims import Claim, Outcome
@@ -9,7 +10,7 @@ from pagelocked.checking.questions import Question
 from pagelocked.errors import PagelockedError
 from pagelocked.fingerprint import fingerprint_file
 from pagelocked.project import snippet_page
-from pagelocked.rendering import markup
+from pagelocked.rendering import machines, markup
 from pagelocked.rendering.markup import text
 from pagelocked.verifiable import GPU_BLOCK, block_id, unverified
 
@@ -31,21 +32,26 @@ def byline(lead: Standing | None) -> str:
         return markup.box(
             "warning", "Not measured yet", "<p>No GPU has run this page's script as it stands.</p>"
         )
-    link = f"[{text(lead.source.label)}](../machines/{lead.source.slug}.md)"
+    link = machines.link(lead.source, "../")
     return markup.block(f"Numbers in the text: {link}, measured {lead.result.date}.\n{{ .byline }}")
+
+
+def objections(standing: Standing, leaving_out: Container[Outcome]) -> str:
+    items = "".join(
+        f"<li>{text(claim.says)} <strong>{_chip_words(standing, claim).capitalize()}</strong>"
+        f"{f': {text(verdict.detail)}' if verdict.detail else ''}.</li>"
+        for claim, verdict in standing.verdicts.items()
+        if verdict.outcome not in leaving_out
+    )
+    return items and f"<ul>{items}</ul>"
 
 
 def reader_box(standing: Standing) -> str:
     """For a reader whose record could not lead this page."""
-    differences = [
-        f"<li>{text(claim.says)} <strong>{_chip_words(standing, claim).capitalize()}</strong>"
-        f"{f': {text(verdict.detail)}' if verdict.detail else ''}.</li>"
-        for claim, verdict in standing.verdicts.items()
-        if verdict.outcome is not Outcome.HOLDS
-    ]
-    body = f"<ul>{''.join(differences)}</ul>" if differences else f"<p>{absence(standing)}</p>"
+    body = objections(standing, [Outcome.HOLDS]) or f"<p>{absence(standing)}</p>"
     yours = " Yours are in the first tab under Evidence." if standing.figures else ""
-    ending = f"<p>The answer below keeps our numbers.{yours}</p>"
+    everything = '<a href="../your-machine.html">Everything that differs</a>'
+    ending = f"<p>The answer below keeps our numbers.{yours} {everything}</p>"
     return markup.box("info", f"On your machine, {standing.source.label}", body + ending)
 
 
@@ -54,12 +60,12 @@ def claims(question: Question, standings: Sequence[Standing]) -> str:
     for claim in question.claims:
         items.append(f"<li>{text(claim.says)} {_chips(question, standings, claim)}</li>")
         condition = "" if claim.when == "true" else f" when <code>{text(claim.when)}</code>"
-        objections = "".join(
+        details = "".join(
             f"<br>{text(standing.source.label)}: {text(verdict.detail)}."
             for standing in standings
             if (verdict := standing.verdicts.get(claim)) and verdict.detail
         )
-        checks.append(f"<li><code>{text(claim.check)}</code>{condition}{objections}</li>")
+        checks.append(f"<li><code>{text(claim.check)}</code>{condition}{details}</li>")
     listing = markup.block(f'### What this page claims\n\n<ol class="claims">{"".join(items)}</ol>')
     return listing + markup.folded(
         "How each is checked", f"<ol data-search-exclude>{''.join(checks)}</ol>"
@@ -71,12 +77,18 @@ def quote(question: Question, standings: Sequence[Standing], words: str, root: s
     found = [claim for claim in question.claims if words in claim.says]
     if len(found) != 1:
         raise PagelockedError(f"{len(found)} claims of {question.page} say {words!r}, and one must")
-    link = f"[Evidence]({root}{question.page}#what-this-page-claims)"
-    return markup.Safe(f"{text(found[0].says)} {link} {_chips(question, standings, found[0])}")
+    return quote_claim(question, standings, found[0], root)
+
+
+def quote_claim(question: Question, standings: Sequence[Standing], claim: Claim, root: str) -> str:
+    anchor = "#what-this-page-claims" if "claims()" in question.markdown else ""
+    link = f"[Evidence]({root}{question.page}{anchor})"
+    return markup.Safe(f"{text(claim.says)} {link} {_chips(question, standings, claim)}")
 
 
 def _chips(question: Question, standings: Sequence[Standing], claim: Claim) -> str:
-    chips = [_chip(standing, claim) for standing in standings if not question.unmeasured]
+    verdicts = [(each.source.label, _chip_words(each, claim)) for each in standings]
+    chips = [] if question.unmeasured else [_chip(*each) for each in _grouped(verdicts)]
     if claim.documented:
         chips.append(f'<a class="chip" href="{text(claim.documented)}">documented</a>')
     return f"<span data-search-exclude>{' '.join(chips)}</span>"
@@ -90,9 +102,16 @@ def _chip_words(standing: Standing, claim: Claim) -> str:
     return "differs on your machine" if yours else outcome.value
 
 
-def _chip(standing: Standing, claim: Claim) -> str:
-    words = _chip_words(standing, claim)
-    return f'<span class="chip {words.split()[0]}">{text(standing.source.label)}: {words}</span>'
+def _grouped(verdicts: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Many machines with one verdict share a chip. The first machine keeps its own."""
+    tally = Counter(words for _, words in verdicts[1:])
+    shared = {words: f"{n} others" for words, n in tally.items() if n >= markup.FEW}
+    rest = ((shared.get(words, label), words) for label, words in verdicts[1:])
+    return [*verdicts[:1], *dict.fromkeys(rest)]
+
+
+def _chip(who: str, words: str) -> str:
+    return f'<span class="chip {words.split()[0]}">{text(who)}: {words}</span>'
 
 
 def script(question: Question) -> str:
@@ -121,8 +140,8 @@ def note_where_blocks_ran(markdown: str, page: str, book: Book) -> str:
 
     def annotate(block: re.Match[str]) -> str:
         name = block_id(f"docs/{page}", block["code"])
-        labels = [text(source.label) for source in book.sources if passed(source, name)]
-        note = f"This code ran on: {', '.join(labels)}." if labels else "Not yet run on a GPU."
+        labels = [source.label for source in book.sources if passed(source, name)]
+        note = f"This code ran on: {markup.some_of(labels)}." if labels else "Not yet run on a GPU."
         return f"{block[0]}\n\n{block['indent']}{note}\n{block['indent']}{{ .byline }}"
 
     return GPU_BLOCK.sub(annotate, markdown)

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from pagelocked import terminal
+from pagelocked import storage, terminal
 from pagelocked.errors import PagelockedError
 from pagelocked.project import Project
 
@@ -16,6 +16,8 @@ MANIFEST = ".pagelocked-site"
 
 def build(project: Project, records: list[Path], out: Path) -> None:
     _refuse_foreign(project, out)
+    for record in records:
+        storage.load(record)  # so that a bad one gets one line, at once
     existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:

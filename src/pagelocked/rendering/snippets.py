@@ -14,11 +14,14 @@ def verifiers(snippet: Snippet, book: Book) -> list[Source]:
 
 def chips(snippet: Snippet, book: Book) -> str:
     found = []
-    for source in book.sources:
-        tested = snippet.verification(source.record)
-        if tested and tested.outcome != "skipped":
-            kind, words = ("holds", "verified") if tested.outcome == "passed" else ("failed",) * 2
-            found.append(f'<span class="chip {kind}">{words} on {text(source.label)}</span>')
+    for outcome, kind, words in [("passed", "holds", "verified"), ("failed", "failed", "failed")]:
+        labels = [
+            source.label
+            for source in book.sources
+            if (tested := snippet.verification(source.record)) and tested.outcome == outcome
+        ]
+        labels = labels if len(labels) <= markup.FEW else [f"{len(labels)} machines"]
+        found += [f'<span class="chip {kind}">{words} on {text(label)}</span>' for label in labels]
     return markup.Safe(" ".join(found) or '<span class="chip">not verified</span>')
 
 
@@ -41,11 +44,9 @@ def verified_on(snippet: Snippet, book: Book) -> str:
     }
     if not tested:
         return "No machine yet."
-    rows = [["GPU tests passed", *(each.date for each in tested.values())]]
-    rows += [
-        [name, *(each.versions.get(name, "") for each in tested.values())] for name in VERSIONS
-    ]
-    return markup.table(["Machine", *tested], [row for row in rows if any(row[1:])])
+    rows = {"GPU tests passed": [str(each.date) for each in tested.values()]}
+    rows |= {name: [each.versions.get(name, "") for each in tested.values()] for name in VERSIONS}
+    return markup.by_machine("Machine", [*tested], {k: row for k, row in rows.items() if any(row)})
 
 
 def listing(snippet: Snippet) -> str:

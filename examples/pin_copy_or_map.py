@@ -1,0 +1,212 @@
+"""Pin, copy or map? Times every strategy from start to finish, on workloads drawn at random.
+
+Needs pin.py, pinned_empty.py, transfer.py and zero_copy.py.
+"""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
+from pin import pin
+from pinned_empty import pinned_empty
+from transfer import download, upload
+from zero_copy import device_view
+
+WORKLOADS, SEED = 30, 2
+BLOCKS, THREADS = 1024, 256
+
+
+def plain_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        device.copy_to_device(host)
+        kernels(device)
+        cuda.synchronize()
+
+
+def plain_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        kernels(device)
+        cuda.synchronize()
+        device.copy_to_host(host)
+
+
+def threads_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        upload(host, out=device)
+        kernels(device)
+        cuda.synchronize()
+
+
+def threads_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        kernels(device)
+        cuda.synchronize()
+        download(device, out=host)
+
+
+def buffer_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    buffer = pinned_empty(host.shape, host.dtype)
+    for _ in range(transfers):
+        buffer[:] = host
+        device.copy_to_device(buffer)
+        kernels(device)
+        cuda.synchronize()
+
+
+def buffer_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    buffer = pinned_empty(host.shape, host.dtype)
+    for _ in range(transfers):
+        kernels(device)
+        cuda.synchronize()
+        device.copy_to_host(buffer)
+        host[:] = buffer
+
+
+def pin_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    with pin(host):
+        for _ in range(transfers):
+            device.copy_to_device(host)
+            kernels(device)
+            cuda.synchronize()
+
+
+def pin_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    with pin(host):
+        for _ in range(transfers):
+            kernels(device)
+            cuda.synchronize()
+            device.copy_to_host(host)
+
+
+def map_either_way(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    with pin(host):
+        view = device_view(host)  # in place of `device`
+        for _ in range(transfers):
+            kernels(view)
+            cuda.synchronize()  # before the CPU touches `host` again
+
+
+STRATEGIES = {
+    "plain": {"upload": plain_upload, "download": plain_download},
+    "threads": {"upload": threads_upload, "download": threads_download},
+    "buffer": {"upload": buffer_upload, "download": buffer_download},
+    "pin": {"upload": pin_upload, "download": pin_download},
+    "map": {"upload": map_either_way, "download": map_either_way},
+}
+
+
+@cuda.jit
+def read(array: Any, totals: Any) -> None:
+    total = 0
+    for index in range(cuda.grid(1), array.size, cuda.gridsize(1)):
+        total += array[index]
+    totals[cuda.grid(1)] += total
+
+
+@cuda.jit
+def write(array: Any, source: Any) -> None:
+    for index in range(cuda.grid(1), array.size, cuda.gridsize(1)):
+        array[index] = source[index]
+
+
+def run_kernels(source: Any, totals: Any, re_reads: int, array: Any) -> None:
+    """One pass, which writes the array if there is a source and else reads it; then the rest."""
+    if source is None:
+        read[BLOCKS, THREADS](array, totals)
+    else:
+        write[BLOCKS, THREADS](array, source)
+    for _ in range(re_reads):
+        read[BLOCKS, THREADS](array, totals)
+
+
+def workloads(largest: int) -> Iterator[tuple[int, str, int, int]]:
+    """One from each of thirty bands of size. Large ones get fewer transfers, to save time."""
+    rng = np.random.default_rng(SEED)
+    for band in range(WORKLOADS):
+        nbytes = int(2**13 * (largest / 2**13) ** ((band + rng.random()) / WORKLOADS)) // 4 * 4
+        transfers = round(min(100, largest / nbytes) ** rng.random())
+        yield nbytes, ["upload", "download"][band % 2], transfers, int(rng.choice([0, 0, 1, 2, 7]))
+
+
+def time_strategies(
+    data: np.ndarray, way: str, transfers: int, re_reads: int
+) -> dict[str, list[float]]:
+    """They take turns: for two rounds, and up to seven where rounds are short."""
+    host, device, upward = data.copy(), cuda.device_array_like(data), way == "upload"
+    totals, samples = cuda.to_device(np.zeros(BLOCKS * THREADS, np.int64)), defaultdict(list)
+    kernels = partial(run_kernels, None if upward else cuda.to_device(data), totals, re_reads)
+    rounds, deadline = 0, time.perf_counter() + 0.1
+    while rounds < 2 or (rounds < 7 and time.perf_counter() < deadline):
+        for name, strategy in STRATEGIES.items():
+            cuda.cudadrv.driver.device_memset(device, 0, data.nbytes)
+            if poisoned := not (upward or rounds):
+                host.fill(0)
+            cuda.synchronize()
+            start = time.perf_counter()
+            strategy[way](host, device, transfers, kernels)
+            samples[name].append(time.perf_counter() - start)
+            assert not poisoned or np.array_equal(host, data), "wrong bytes"
+        rounds += 1
+    reads = rounds * len(STRATEGIES) * transfers * (re_reads + upward)
+    assert totals.copy_to_host().sum() == reads * data.sum(), "the kernels read wrong bytes"
+    return samples
+
+
+def measure() -> dict[str, Any]:
+    largest, timings = size_that_fits(2**29), []
+    data = np.random.default_rng(0).integers(1, 2**16, largest // 4, np.int32)
+    time_strategies(data[:1024], "download", 1, 1)  # compiles
+    download(upload(data[: 2**23]))  # starts the threads
+    for nbytes, way, transfers, re_reads in workloads(largest):
+        for name, took in time_strategies(data[: nbytes // 4], way, transfers, re_reads).items():
+            series = f"{way}, {transfers} transfers, {re_reads} re-reads: {name}"
+            timings.append(dict(series=series, x=nbytes, bytes=0, seconds=took))
+    return {"facts": {"array bytes": largest}, "timings": timings}
+
+
+def size_that_fits(wanted: int) -> int:
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    room: list[int] = [cuda.current_context().get_memory_info().free]
+    for file, pattern, unit in [
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
+        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
+    ]:
+        if file.exists():
+            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    return min(wanted, 1 << (min(room) // 32).bit_length())
+
+
+if __name__ == "__main__":
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
+    from numba import config
+
+    try:
+        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
+    except RuntimeError:
+        error, version = None, 0
+    for unusable, advice in [
+        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
+        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
+        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
+        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
+        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
+    ]:
+        if unusable:
+            raise SystemExit(advice)
+    result = measure()
+    for name, value in result.get("facts", result).items():
+        print(f"{name}: {value}")
+    for row in result.get("timings", []):
+        took = np.median(row["seconds"])
+        speed = f"{row['bytes'] / took / 1e9:8.2f} GB/s" if row["bytes"] else ""
+        print(f"{row['series']:48} at {row['x']:<11} {took * 1e6:12.3f} us {speed}")

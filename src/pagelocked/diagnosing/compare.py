@@ -1,0 +1,87 @@
+"""`pagelocked compare`."""
+
+from collections import Counter
+from pathlib import Path
+
+from pagelocked import terminal
+from pagelocked.checking.book import Book
+from pagelocked.diagnosing import description, differences
+from pagelocked.diagnosing.differences import PROFILE, Readings
+from pagelocked.project import Project
+from pagelocked.record import Record
+
+
+def report(project: Project, first: Path, second: Path, everything: bool) -> None:
+    book = Book(project, [first, second], with_shipped=False)
+    sources = book.sources[0], book.sources[-1]
+    a, b = (source.record for source in sources)
+    terminal.say(f"A: {first} ({a.machine.label})")
+    terminal.say(f"B: {second} ({b.machine.label})")
+
+    parts = description.differing(description.side_by_side([a, b]))
+    rows = [[name, *values] for name, values in parts.items()]
+    _section("Machine and software", ["", "A", "B"], rows)
+    _timings(a, b, everything)
+    rows = [[_name(name), *rest] for name, *rest in differences.changed_facts(b, [a])]
+    _section("Facts", ["Script", "Fact", "A", "B"], rows)
+    rows = [
+        [question.example.name, claim.says, *(outcomes[source].value for source in sources)]
+        for question, claim, outcomes in differences.disputed_claims(book, sources)
+    ]
+    _section("Claims", ["Script", "Claim", "A", "B"], rows)
+
+
+def _timings(a: Record, b: Record, everything: bool) -> None:
+    before, after = differences.readings(a), differences.readings(b)
+    shared = Counter(point.example for point in before.keys() & after.keys())
+    changes = differences.beyond_all(after, [before])
+    groups = differences.by_example(changes)
+    rows = [
+        [
+            "" if index else f"{_name(name)} ({len(group)} of {shared[name]})",
+            change.point.title,
+            change.figure(change.before),
+            change.figure(change.after),
+            change.words,
+        ]
+        for name, group in sorted(groups.items())
+        for index, change in enumerate(group if everything else group[: 1 if name else 5])
+    ]
+    heading = f"Timings, {len(changes)} of {shared.total()} beyond the noise"
+    if not shared:
+        terminal.heading("Timings: none was measured in both, by the same code at the same size.")
+    else:
+        _section(heading, ["Script", "Timing", "A", "B", "B is"], rows)
+    if len(rows) < len(changes):
+        terminal.say("These are the largest for each script. --all lists every one.")
+    for reason, names in _not_compared(a, b, before, after).items():
+        terminal.say(f"Not compared, {reason}: {', '.join(names)}.")
+
+
+def _not_compared(a: Record, b: Record, before: Readings, after: Readings) -> dict[str, list[str]]:
+    timed = {point.example for point in [*before, *after]}
+    shared = {point.example for point in before.keys() & after.keys()}
+    reasons: dict[str, list[str]] = {}
+    for name in sorted({PROFILE, *a.examples, *b.examples} - shared):
+        both = [record.examples.get(name) if name else record.profile for record in (a, b)]
+        codes = [each.fingerprint if each and each.outcome == "measured" else None for each in both]
+        if codes.count(None) == 1:
+            reason = f"measured only in {'B' if codes[0] is None else 'A'}"
+        elif name and codes[0] != codes[1]:
+            reason = "since the script changed"
+        elif name in timed:
+            reason = "since the sizes differ"
+        else:
+            continue
+        reasons.setdefault(reason, []).append(_name(name))
+    return reasons
+
+
+def _name(example: str) -> str:
+    return "profile" if example == PROFILE else example
+
+
+def _section(title: str, headings: list[str], rows: list[list[str]]) -> None:
+    terminal.heading(title if rows else f"{title}: no difference.")
+    if rows:
+        terminal.table(headings, rows)

@@ -1,0 +1,199 @@
+"""The doctor's rules. Each looks at a record's profile, and may have one thing to say."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pagelocked import units
+from pagelocked.checking.figures import Figures
+from pagelocked.errors import MissingNumberError
+from pagelocked.measuring.readiness import FIRST_UNSUPPORTED_NUMPY
+from pagelocked.record import Link, Record
+
+PINNED = ("pinned upload", "pinned download")
+LEAST_SHARE_OF_LINK = 0.6  # packet headers alone take a tenth or more
+MOST_LOPSIDED = 1.3
+BUSY_PERCENT = 20  # a desktop on the same GPU takes a few
+TELLING_BYTES = 16 * units.MiB  # a smaller copy mostly times the call
+
+Rule = Callable[[Figures, dict[str, str]], str | None]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    rule: str
+    severity: Literal["warning", "note"]
+    message: str
+    page: str  # within docs/, with any anchor
+
+
+def link_in_use(profile: Figures) -> Link | None:
+    """None where copies beat the link's limit: they take another, as on Grace Hopper."""
+    link = profile.machine.link
+    if profile.machine.integrated or not link:
+        return None
+    with suppress(MissingNumberError):
+        if link.ceiling and max(map(profile.rate, PINNED)) > 1.05 * link.ceiling:
+            return None
+    return link
+
+
+def narrow_link(profile: Figures, _: object) -> str | None:
+    link = link_in_use(profile)
+    if not link or link.width >= link.max_width:
+        return None
+    return (
+        f"Under load the link uses {link.width} of {link.max_width} lanes. Look for a narrow "
+        "slot or riser, or for lanes shared with another card or a drive."
+    )
+
+
+def old_generation(profile: Figures, _: object) -> str | None:
+    link = link_in_use(profile)
+    if not link or link.generation >= link.max_generation:
+        return None
+    return (
+        f"Under load the link runs at PCIe {link.generation}, and could run at PCIe "
+        f"{link.max_generation}. Look at the slot's firmware setting, power saving and any riser."
+    )
+
+
+def slow_copies(profile: Figures, _: object) -> str | None:
+    link = link_in_use(profile)
+    if not link or not link.ceiling or profile.xs(PINNED[0])[-1] < TELLING_BYTES:
+        return None
+    slowest = min(PINNED, key=profile.rate)
+    share = profile.rate(slowest) / link.ceiling
+    if share >= LEAST_SHARE_OF_LINK:
+        return None
+    return (
+        f"A {slowest} reaches {units.gbps(profile.rate(slowest))}, only {units.percent(share)} of "
+        "the link's limit. Something else is the bottleneck: a slower link on the way to the CPU, "
+        "other traffic, or slow or distant RAM."
+    )
+
+
+def lopsided(profile: Figures, _: object) -> str | None:
+    slow, fast = sorted(PINNED, key=profile.rate)
+    if profile.machine.integrated or profile.xs(slow)[-1] < TELLING_BYTES:
+        return None
+    if profile.rate(fast) <= MOST_LOPSIDED * profile.rate(slow):
+        return None
+    return (
+        f"A {slow} gets {units.gbps(profile.rate(slow))}, and a {fast} "
+        f"{units.gbps(profile.rate(fast))}. A link is as fast one way as the other, so suspect "
+        "other traffic, or memory on a far NUMA node."
+    )
+
+
+def huge_pages_off(profile: Figures, _: object) -> str | None:
+    if profile.machine.huge_pages != "never":
+        return None
+    return (
+        "Transparent huge pages are off, so large arrays are slower to fill and to pin. Write "
+        "madvise to /sys/kernel/mm/transparent_hugepage/enabled, unless other software forbids it."
+    )
+
+
+def few_cores(profile: Figures, _: object) -> str | None:
+    cores, one_core = profile.machine.cores, profile.rate("memcpy")
+    needed = math.ceil(profile.rate("pinned upload") / one_core)
+    if profile.machine.integrated or cores >= needed:
+        return None
+    return (
+        f"Staging an ordinary array at the link's speed takes at least {needed} cores, at "
+        f"{units.gbps(one_core)} each, and this process may use {cores}. Pin large arrays in "
+        "place instead, or raise the CPU limit."
+    )
+
+
+def far_node(profile: Figures, _: object) -> str | None:
+    """One process that lands far away is enough: yours may too."""
+    for process in profile.each_process():
+        home, used = process.fact("GPU's node"), process.fact("pinned memory's node")
+        if home != used:
+            return (
+                f"Pinned memory landed on NUMA node {used}, and the GPU is on node {home}. Start "
+                f"your program with numactl --cpunodebind={home} --membind={home}."
+            )
+    return None
+
+
+def busy_gpu(profile: Figures, _: object) -> str | None:
+    """The least of the readings, since a later process may see the work of the one before it."""
+    readings = [each.fact("percent busy beforehand") for each in profile.each_process()]
+    least = min((each for each in readings if isinstance(each, int | float)), default=0)
+    if least < BUSY_PERCENT:
+        return None
+    return (
+        f"Other processes kept the GPU busy {units.count(least)}% of the time, so these figures "
+        "may be low. Find them with nvidia-smi, and measure again when they have stopped."
+    )
+
+
+def wsl(profile: Figures, _: object) -> str | None:
+    if profile.fact("WSL") is not True:
+        return None
+    return "This is WSL, which limits pinned memory, and reports that as a GPU out of memory."
+
+
+def integrated(profile: Figures, _: object) -> str | None:
+    if not profile.machine.integrated:
+        return None
+    return (
+        "This GPU shares the CPU's RAM. There is no link, a copy only duplicates data, and what "
+        "matters is which memory is cached."
+    )
+
+
+def other_link(profile: Figures, _: object) -> str | None:
+    if profile.machine.integrated or not profile.machine.link or link_in_use(profile):
+        return None
+    return (
+        "Copies beat the limit of the PCIe link that the driver reports, so they take another "
+        "path, or that reading is wrong. The link was not judged."
+    )
+
+
+def unsupported_numpy(_: Figures, versions: dict[str, str]) -> str | None:
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", versions.get("numpy", ""))
+    if not release or tuple(map(int, release.groups())) < FIRST_UNSUPPORTED_NUMPY:
+        return None
+    return (
+        f"Under NumPy {release[0]}, copies work, but numba-cuda cannot compile any kernel: "
+        "pip install 'numpy<2.5'."
+    )
+
+
+_LINK = "questions/pinned-vs-pageable.md#if-pinned-copies-are-slow-too"
+RULES: list[tuple[Rule, Literal["warning", "note"], str]] = [
+    (unsupported_numpy, "warning", "doctor.md#unsupported-numpy"),
+    (busy_gpu, "warning", _LINK),
+    (narrow_link, "warning", _LINK),
+    (old_generation, "warning", _LINK),
+    (slow_copies, "warning", _LINK),
+    (lopsided, "warning", _LINK),
+    (far_node, "warning", "questions/numa.md"),
+    (huge_pages_off, "warning", "questions/slow-pinning.md"),
+    (few_cores, "warning", "questions/fast-upload.md"),
+    (wsl, "note", "questions/wsl-and-windows.md"),
+    (integrated, "note", "questions/tegra-caching.md"),
+    (other_link, "note", "questions/pinned-vs-pageable.md#where-the-answer-differs"),
+]
+
+
+def diagnose(record: Record) -> tuple[list[Diagnosis], list[str]]:
+    """The findings, and the rules that lacked a figure to look at."""
+    profile, versions = Figures.of(record), record.profile.versions if record.profile else {}
+    findings, skipped = [], []
+    for rule, severity, page in RULES:
+        name = rule.__name__.replace("_", "-")
+        try:
+            if message := rule(profile, versions):
+                findings.append(Diagnosis(name, severity, message, page))
+        except MissingNumberError:
+            skipped.append(name)
+    return findings, skipped

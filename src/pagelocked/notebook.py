@@ -1,0 +1,58 @@
+"""What the notebooks that analyse records import: the profiles, and tables and charts to show."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from IPython.display import HTML
+
+from pagelocked import units
+from pagelocked.checking.book import load_sources
+from pagelocked.checking.figures import Figures
+from pagelocked.errors import MissingNumberError
+from pagelocked.project import Project
+from pagelocked.record import Machine
+from pagelocked.rendering import charts, evidence, markup
+from pagelocked.rendering.notebooks import RECORDS_VARIABLE
+
+
+def profiles(*files: str | Path, having: Sequence[str] = ()) -> dict[str, Figures]:
+    """By label: the given records, then the shipped ones, that have those rates at two sizes."""
+    building = json.loads(os.environ.get(RECORDS_VARIABLE, "{}"))
+    shipped = building.get("shipped") or Project.find().shipped_records()
+    given = [*files, *building.get("given", [])]
+    found = {}
+    for source in load_sources([*map(Path, shipped)], [*map(Path, given)]):
+        profile = Figures.of(source.record)
+        with suppress(MissingNumberError):
+            rates = [[profile.rate(name, x) for x in profile.xs(name)] for name in having]
+            if profile.runs and all(len(each) > 1 for each in rates):
+                found[source.label] = profile
+    return found
+
+
+def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> HTML:
+    return HTML(markup.table(headings, rows))  # type: ignore[no-untyped-call]
+
+
+def speed_chart(
+    speeds: Mapping[str, Mapping[float, float]], caption: str, machine: Machine
+) -> HTML:
+    """Each series is bytes a second by size."""
+    points = {
+        name: [charts.Point(size, rate, rate, rate) for size, rate in series.items()]
+        for name, series in speeds.items()
+    }
+    scales = charts.Scale("Size", units.size), evidence.scale("rate", log=False)
+    chart = charts.lines(points, *scales, evidence.ceiling_of(machine))
+    sizes = sorted({size for series in speeds.values() for size in series})
+    rows = (
+        [units.size(size), *(units.gbps(s[size]) if size in s else "" for s in speeds.values())]
+        for size in sizes
+    )
+    numbers = markup.folded("The numbers", markup.table(["Size", *speeds], rows))
+    # Outside the site there is no style sheet to give the series their colours.
+    figure = markup.figure(charts.with_default_colours(chart), caption)
+    return HTML(figure + numbers)  # type: ignore[no-untyped-call]
