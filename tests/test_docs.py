@@ -5,11 +5,13 @@ import io
 import re
 
 import pytest
+import typer
 from pytest_codeblocks import extract_from_buffer
 from support import ROOT
 
 from pagelocked import units
 from pagelocked.checking.book import Book
+from pagelocked.cli import app
 from pagelocked.project import Project
 from pagelocked.verifiable import GPU_BLOCK, block_id, verifiable
 
@@ -90,6 +92,24 @@ def test_the_readme_has_the_figures_of_the_shipped_records():
     rows = headline_table()
     assert rows
     assert [line for line in PAGES[0].read_text().splitlines() if "GB/s" in line] == rows
+
+
+def test_the_readme_has_the_choosers_results():
+    rows = [
+        f"| {each.source.label} | {units.percent(each.figures.chooser.median_error())} "
+        f"| {units.percent(each.figures.chooser.good_picks())} |"
+        for each in Book(Project(ROOT)).shipped_results("questions/pin-copy-or-map.md")
+    ]
+    assert rows
+    assert [line for line in PAGES[0].read_text().splitlines() if line.endswith("% |")] == rows
+
+
+def test_the_reference_covers_every_command_and_option():
+    sections = (ROOT / "docs/commands.md").read_text().split("\n## ")
+    for name, command in typer.main.get_command(app).commands.items():
+        (section,) = [each for each in sections if each.startswith(f"`pagelocked {name}")]
+        options = [flag for each in command.params for flag in each.opts if flag[0] == "-"]
+        assert [flag for flag in options if f"`{flag}" not in section] == []
 
 
 def test_every_call_in_the_table_of_libraries_is_made_in_that_librarys_measured_code():

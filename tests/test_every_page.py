@@ -6,8 +6,11 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from support import ROOT
 
-OPEN_EVERYTHING = """() => {
+# Its preloading would fetch style sheets, which a page on disk may not.
+OPTIONS = {"resultTypes": ["violations"], "preload": False}
+OPEN_EVERYTHING = """async () => {
   for (const each of document.querySelectorAll("article details")) each.open = true;
+  for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
 }"""
 
 
@@ -20,7 +23,7 @@ def pages_of(site):
 @pytest.mark.parametrize(("scheme", "width"), [("light", 390), ("dark", 1280)])
 def test_no_serious_accessibility_fault_error_or_sideways_scroll(browser, site, scheme, width):
     page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 844})
-    faults = []
+    axe, faults = Axe(), []
     page.on("pageerror", faults.append)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     for path in pages_of(site):
@@ -31,7 +34,7 @@ def test_no_serious_accessibility_fault_error_or_sideways_scroll(browser, site, 
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
         faults += [
             (path.name, violation["id"], violation["nodes"][0]["html"][:120])
-            for violation in Axe().run(page).response["violations"]
+            for violation in axe.run(page, options=OPTIONS).response["violations"]
             if violation["impact"] in ("serious", "critical")
         ]
     page.close()

@@ -10,9 +10,10 @@ from support import ROOT, machine, made_up_profile, made_up_run, pagelocked, pyt
 
 from pagelocked import storage
 from pagelocked.errors import PagelockedError
+from pagelocked.project import Project
 from pagelocked.record import FORMAT, Link, Record
 
-NASTY = '../../</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`c`\x1b[2J\n--8<-- "mkdocs.yml"'
+NASTY = '../../</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`cc`\x1b[2J\n--8<-- "mkdocs.yml"'
 
 
 def unfriendly():
@@ -55,12 +56,12 @@ def test_text_stays_text_on_every_page(page, built):
     page.on("pageerror", errors.append)
     for path in built.rglob("*.html"):
         assert not re.search(
-            r"<b x=|<em>a</em>|\bx\.html|<code>c<|site_name|\x1b", path.read_text()
+            r"<b x=|<em>a</em>|\bx\.html|<code>cc<|site_name|\x1b", path.read_text()
         ), path
     for name in ["questions/pin-copy-or-map", "notebooks/break-even", "machines", "your-machine"]:
         page.goto(f"{built.as_uri()}/{name}.html")
         assert (
-            '</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`c`'
+            '</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`cc`'
             in page.locator("article").text_content()
         )
     assert errors == []
@@ -72,8 +73,9 @@ def test_text_never_becomes_a_path(built):
 
 
 def test_the_chooser_offers_the_records_that_have_its_steps(page, built):
+    shipped = [storage.load(path).machine.label for path in Project(ROOT).shipped_records()]
     page.goto(f"{built.as_uri()}/questions/pin-copy-or-map.html")
-    assert page.locator("[name=machine] option").all_text_contents()[1:] == ["H200", "H100"]
+    assert page.locator("[name=machine] option").all_text_contents()[1:] == shipped
     assert (
         "for want of a full profile: Orin, Unnamed, Failed." in page.locator("article").inner_text()
     )
