@@ -69,7 +69,7 @@ def test_a_question_page_is_light(site):
     assert {name: size for name, size in sizes.items() if size >= 60_000} == {}
 
 
-def test_every_chart_has_labelled_axes_and_its_numbers_in_a_table(page, site):
+def test_every_chart_has_labelled_axes_any_ceiling_and_its_numbers_in_a_table(page, site):
     describe = """charts => charts.map(chart => ({
       texts: [...chart.querySelectorAll("svg[role] text")].map(text => text.textContent),
       next: chart.nextElementSibling?.querySelectorAll("table").length,
@@ -79,6 +79,8 @@ def test_every_chart_has_labelled_axes_and_its_numbers_in_a_table(page, site):
         page.goto(path.as_uri())
         charts += [(path.name, each) for each in page.locator(".chart").evaluate_all(describe)]
     assert len(charts) > 50
+    speeds = [(name, chart["texts"]) for name, chart in charts if "Speed (GB/s)" in chart["texts"]]
+    assert [name for name, texts in speeds if " limit" not in "".join(texts)] == []
     axes = {"Speed (GB/s)", "Time", "Measured time"}
     assert [
         name for name, chart in charts if not (chart["next"] and axes & {*chart["texts"]})

@@ -67,10 +67,11 @@ def lines(
         ticks = _thin(sorted({point.x for points in series.values() for point in points}))
         axes.set_xscale("log")
         axes.set_xticks(ticks, [x.label(tick) for tick in ticks])
-        if y.log:
+        heights = [point.value for points in series.values() for point in points]
+        if y.log and max(heights) > 5 * min(heights):  # over less, a log scale crowds its ticks
             axes.set_yscale("log")
             bottom, top = axes.get_ylim()
-            axes.yaxis.set_major_locator(LogLocator(subs=[1, 2, 5] if top < 300 * bottom else [1]))
+            axes.yaxis.set_major_locator(LogLocator(subs=[1, 2, 5] if top < 600 * bottom else [1]))
         else:
             axes.set_ylim(0, max(axes.get_ylim()[1], 1.14 * ceiling[0] if ceiling else 0))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -121,7 +122,7 @@ def timeline(lanes: dict[str, list[tuple[float, float]]], scale: Scale) -> str:
     with matplotlib.rc_context(STYLE):
         axes = _axes(0.6 + 0.5 * len(lanes), left=0.12)
         for row, (label, spans) in enumerate(lanes.items()):
-            axes.annotate(label, (0, row - 0.27), (4, 0), textcoords="offset points")
+            axes.annotate(label, (0, row - 0.27), (4, 2), textcoords="offset points")
             for index, (start, end) in enumerate(spans):
                 colour = COLOURS[index % 2]
                 axes.barh(row, end - start, 0.4, start, color=(colour, 0.25), edgecolor=colour)
@@ -142,6 +143,7 @@ def agreement(series: dict[str, list[tuple[float, float]]], label: Callable[[flo
         values = [value for pairs in series.values() for pair in pairs for value in pair]
         ends = min(values) / 1.5, max(values) * 1.5
         axes.plot(ends, ends, color=INK, linewidth=0.8, linestyle=(0, (2, 3)))
+        axes.annotate("Dotted: where they are equal", (0.03, 0.94), xycoords="axes fraction")
         for index, pairs in enumerate(series.values()):
             style: dict[str, Any] = dict(
                 marker=MARKERS[index][0], markersize=4, markerfacecolor="none"
