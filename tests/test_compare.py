@@ -33,7 +33,8 @@ def record(demo, monkeypatch):
     return make
 
 
-def test_a_record_does_not_differ_from_itself(demo):
+def test_a_record_does_not_differ_from_itself(demo, monkeypatch):
+    monkeypatch.chdir(demo.root)
     printed = pagelocked("compare", demo.shipped, demo.shipped)
     assert printed.count("no difference") == 4
 
@@ -82,6 +83,25 @@ def test_what_cannot_be_compared_is_named(compare, record, changes, reason):
     printed = compare(record(made_up_run()), record(made_up_run(fast=4), **changes))
     assert f"Not compared, {reason}: demo." in printed
     assert "slower" not in printed
+
+
+def test_a_failure_is_shown_and_nothing_compared_is_not_called_the_same(compare, record):
+    printed = compare(record(made_up_run()), record(made_up_run(), outcome="failed", reason="Xid"))
+    assert "Failed in B, demo: Xid" in printed
+    assert printed.count("none could be compared") == 3
+
+
+def test_sizes_that_one_record_lacks_are_counted(compare):
+    printed = compare(made_up_profile(), made_up_profile(size=2**26))
+    assert "0 of 9 beyond" in printed
+    assert "only one record has them: 18 more" in printed
+
+
+def test_the_choosers_steps_are_compared_only_if_the_same_code_timed_them(compare):
+    a, b = (made_up_profile(rates={"pin: first upload": rate}) for rate in (1, 9))
+    assert "2 of 20 beyond" in compare(a, b)
+    b.profile.fingerprint = "1"
+    assert "0 of 18 beyond" in compare(a, b)
 
 
 def test_work_of_another_size_is_not_compared(compare, record):

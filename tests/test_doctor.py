@@ -25,7 +25,10 @@ CASES = {
     "busy-gpu": (dict(facts={"percent busy beforehand": 20}), "busy 20%"),
     "wsl": (dict(facts={"WSL": True}), "WSL"),
     "integrated": (dict(on=machine(integrated=True, link=None, cores=1), rates=SLOW), "no link"),
-    "other-link": (dict(on=machine(link=Link(4, 1, 4, 16))), "was not judged"),
+    "other-link": (
+        dict(on=machine(link=Link(4, 1, 4, 16)), rates={"pinned download": 9}),
+        "was not judged",
+    ),
     "unsupported-numpy": (dict(numpy="2.10.0rc1"), "NumPy 2.10"),
 }
 
@@ -65,16 +68,29 @@ def test_a_fault_gives_its_finding_alone_with_a_real_page(doctor, site, rule):
     [
         {},
         dict(rates={"pinned upload": 19, "pinned download": 24}),
-        dict(on=machine(link=None, huge_pages=None, cores=3)),
-        dict(on=machine(link=Link(9, 16, 9, 16))),
+        dict(on=machine(cores=3)),
         dict(facts={"percent busy beforehand": 19}),
-        dict(rates={"pinned upload": 5}, size=2**20),
-        dict(numpy="unknown"),
     ],
     ids=str,
 )
 def test_a_healthy_machine_has_nothing_to_fix(doctor, changes):
-    assert doctor(made_up_profile(**changes), "--json")["findings"] == []
+    assert doctor(made_up_profile(**changes)).endswith("Nothing to fix.")
+
+
+@pytest.mark.parametrize(
+    ("changes", "unchecked"),
+    [
+        (dict(on=machine(link=None), rates=SLOW), "narrow-link, old-generation, slow-copies"),
+        (dict(on=machine(link=Link(9, 16, 9, 16))), "narrow-link, old-generation, slow-copies"),
+        (dict(on=machine(huge_pages=None)), "huge-pages-off"),
+        (dict(on=machine(cores=1), rates=SLOW, size=2**20), "slow-copies, lopsided, few-cores"),
+        (dict(numpy="unknown"), "unsupported-numpy"),
+        (dict(facts={"GPU's node": "0; reboot"}), "far-node"),
+    ],
+)
+def test_what_was_not_read_is_not_called_healthy(doctor, changes, unchecked):
+    printed = doctor(made_up_profile(**changes))
+    assert printed.endswith(f"No fault found. Not checked, for want of a reading: {unchecked}.")
 
 
 def test_one_far_process_counts_and_one_busy_reading_does_not(doctor):
@@ -100,13 +116,6 @@ def test_a_shipped_record_has_its_readings(path):
     assert set(unread) <= {"busy-gpu", "far-node"}
 
 
-def test_a_rule_without_its_reading_is_said_to_be_unchecked(doctor):
-    record = made_up_profile()
-    for run in record.profile.runs:
-        del run.facts["GPU's node"]
-    assert "Not checked, for want of a reading: far-node." in doctor(record)
-
-
 def test_a_record_without_a_profile_is_refused(doctor):
     record = made_up_profile()
     record.profile = None
@@ -116,8 +125,8 @@ def test_a_record_without_a_profile_is_refused(doctor):
 
 def test_text_from_a_record_stays_text_in_the_terminal(doctor):
     nasty = "[red]x[/red] :smile: \x1b]0;title\x07\u202e"
-    printed = doctor(made_up_profile(machine(gpu=nasty), facts={"GPU's node": nasty}))
-    assert printed.count("[red]x[/red] :smile:") >= 1
+    printed = doctor(made_up_profile(machine(gpu=nasty)))
+    assert "[red]x[/red] :smile:" in printed
     assert printed.isprintable()
 
 

@@ -31,7 +31,7 @@ def test_a_version_1_record_keeps_its_meaning():
     assert {each.outcome for each in [*record.tests.values(), *record.snippets.values()]} == {
         "passed"
     }
-    assert "Nothing to fix" in pagelocked("doctor", VERSION_1)
+    assert "No fault found" in pagelocked("doctor", VERSION_1)
 
 
 def test_the_published_schema_is_that_of_the_code(site):

@@ -41,7 +41,7 @@ def built(tmp_path_factory):
         made_up_profile(
             machine(label="Orin", integrated=True, link=None, gpu_bytes=2**31), size=2**24
         ),
-        Record(FORMAT, machine(label="", link=Link(0, 0, 0, 0), ram_bytes=None, cores=0)),
+        Record(FORMAT, machine(label="\u200b", link=Link(0, 0, 0, 0), ram_bytes=None, cores=0)),
         failed,
     ]
     files = [saved(record, folder / f"{index}.json") for index, record in enumerate(records)]

@@ -52,10 +52,11 @@
     return made;
   }
 
-  function caveats({ machine, bytes }) {
+  function caveats({ machine, bytes }, best) {
     const measured = Object.values(machine.curves)[0].at(-1)[0];
     return [
       machine.checked,
+      best.name === "threads" && "A program's first transfer.py call also pays a set-up, given below.",
       bytes > measured && `Sizes over ${measured / 2 ** 20} MiB are extrapolated.`,
       machine.ramBytes && bytes > machine.ramBytes / 2 && "Do not pin this much: it is most of the RAM.",
     ].filter(Boolean);
@@ -103,7 +104,7 @@
           element("thead", {}, element("tr", {}, ...headings)),
           element("tbody", {}, ...timed.map((each) => row(each, ranked[0], longest))),
         ),
-        element("p", { className: "byline" }, caveats(workload).join(" ")),
+        element("p", { className: "byline" }, caveats(workload, ranked[0]).join(" ")),
       );
       listing = `${ranked[0].name}-${workload.direction}`;
     }

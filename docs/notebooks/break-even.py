@@ -60,7 +60,7 @@ for step in ["pinned upload", "pageable upload"]:
     speeds[step] = {size: profile.rate(step, size) for size in profile.xs(step)}
     line = np.poly1d(fit(profile, step))
     speeds[f"{step}, fitted"] = {size: size / line(size) for size in speeds[step]}
-notebook.speed_chart(speeds, f"Measured and fitted: {machine}", profile.machine)
+notebook.speed_chart(speeds, f"Measured and fitted: {machine}", profile)
 
 # %% [markdown]
 # ## From what size a copy is worth its call
@@ -72,9 +72,10 @@ notebook.speed_chart(speeds, f"Measured and fitted: {machine}", profile.machine)
 # %%
 def size_or_never(fixed, per_byte):
     """The size from which a saving on each byte outweighs a fixed cost."""
-    if per_byte <= 0:
-        return "never"
-    return f"{units.number(fixed / per_byte / units.KiB)} KiB" if fixed > 0 else "any size"
+    if fixed * per_byte <= 0:  # the lines do not cross
+        return "any size" if per_byte > fixed else "never"
+    size = f"{units.number(fixed / per_byte / units.KiB)} KiB"
+    return size if per_byte > 0 else f"only below {size}"
 
 
 notebook.table(

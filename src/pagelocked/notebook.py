@@ -13,7 +13,6 @@ from pagelocked.checking.book import load_sources
 from pagelocked.checking.figures import Figures
 from pagelocked.errors import MissingNumberError
 from pagelocked.project import Project
-from pagelocked.record import Machine
 from pagelocked.rendering import charts, evidence, markup
 from pagelocked.rendering.notebooks import RECORDS_VARIABLE
 
@@ -38,7 +37,7 @@ def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> HTML:
 
 
 def speed_chart(
-    speeds: Mapping[str, Mapping[float, float]], caption: str, machine: Machine
+    speeds: Mapping[str, Mapping[float, float]], caption: str, profile: Figures
 ) -> HTML:
     """Each series is bytes a second by size."""
     points = {
@@ -46,7 +45,7 @@ def speed_chart(
         for name, series in speeds.items()
     }
     scales = charts.Scale("Size", units.size), evidence.scale("rate", log=False)
-    chart = charts.lines(points, *scales, evidence.ceiling_of(machine))
+    chart = charts.lines(points, *scales, evidence.ceiling_of(profile))
     sizes = sorted({size for series in speeds.values() for size in series})
     rows = (
         [units.size(size), *(units.gbps(s[size]) if size in s else "" for s in speeds.values())]

@@ -117,3 +117,8 @@ class Record(Strict):
     examples: dict[Annotated[str, Meta(min_length=1, max_length=5000)], Measurement] = {}
     tests: dict[Text, Verification] = {}
     snippets: dict[Text, Verification] = {}
+
+    def __post_init__(self) -> None:
+        runs = self.profile.runs if self.profile else []
+        if any(not 0 < timing.x == timing.bytes for run in runs for timing in run.timings):
+            raise ValueError("In `profile`, a timing's `x` must be its `bytes`, and above 0")

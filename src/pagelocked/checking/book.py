@@ -14,6 +14,7 @@ from pagelocked.checking.questions import Question, load_questions
 from pagelocked.checking.snippets import load_snippets
 from pagelocked.project import Project
 from pagelocked.record import Measurement, Record
+from pagelocked.terminal import printable
 from pagelocked.verifiable import verifiable
 
 
@@ -73,7 +74,7 @@ def load_sources(shipped: Sequence[Path], given: Sequence[Path]) -> list[Source]
         if path.resolve() in sources:
             continue
         record, is_shipped = storage.load(path), path in shipped
-        label = record.machine.label.strip()[:60] or "Unnamed"
+        label = printable(record.machine.label).strip()[:60].strip() or "Unnamed"
         slug = "-".join(re.findall(r"[a-z0-9]+", (path.stem if is_shipped else label).lower()))
         label = _unique(label, "{} ({})", {source.label for source in sources.values()})
         slug = _unique(slug or "machine", "{}-{}", {source.slug for source in sources.values()})

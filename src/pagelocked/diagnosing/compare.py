@@ -6,7 +6,7 @@ from pathlib import Path
 from pagelocked import terminal
 from pagelocked.checking.book import Book
 from pagelocked.diagnosing import description, differences
-from pagelocked.diagnosing.differences import PROFILE, Readings
+from pagelocked.diagnosing.differences import NO_EXAMPLE, Spans
 from pagelocked.project import Project
 from pagelocked.record import Record
 
@@ -23,23 +23,38 @@ def report(project: Project, first: Path, second: Path, everything: bool) -> Non
     _section("Machine and software", ["", "A", "B"], rows)
     _timings(a, b, everything)
     rows = [[_name(name), *rest] for name, *rest in differences.changed_facts(b, [a])]
-    _section("Facts", ["Script", "Fact", "A", "B"], rows)
+    shared = differences.facts(a).keys() & differences.facts(b).keys()
+    _section("Facts", ["Script", "Fact", "A", "B"], rows, bool(shared))
     rows = [
         [question.example.name, claim.says, *(outcomes[source].value for source in sources)]
         for question, claim, outcomes in differences.disputed_claims(book, sources)
     ]
-    _section("Claims", ["Script", "Claim", "A", "B"], rows)
+    judged = (
+        all(book.standing(page, each).verdicts for each in sources) for page in book.questions
+    )
+    _section("Claims", ["Script", "Claim", "A", "B"], rows, any(judged))
+    for line in [*_failures("A", a), *_failures("B", b)]:
+        terminal.say(line, "red")
+
+
+def _failures(side: str, record: Record) -> list[str]:
+    results = [(NO_EXAMPLE, record.profile), *sorted(record.examples.items())]
+    return [
+        f"Failed in {side}, {_name(name)}: {result.failure}"
+        for name, result in results
+        if result and result.failure
+    ]
 
 
 def _timings(a: Record, b: Record, everything: bool) -> None:
-    before, after = differences.readings(a), differences.readings(b)
-    shared = Counter(point.example for point in before.keys() & after.keys())
+    before, after = differences.spans(a), differences.spans(b)
+    shared = Counter(work.example for work in before.keys() & after.keys())
     changes = differences.beyond_all(after, [before])
     groups = differences.by_example(changes)
     rows = [
         [
             "" if index else f"{_name(name)} ({len(group)} of {shared[name]})",
-            change.point.title,
+            change.work.title,
             change.figure(change.before),
             change.figure(change.after),
             change.words,
@@ -47,22 +62,21 @@ def _timings(a: Record, b: Record, everything: bool) -> None:
         for name, group in sorted(groups.items())
         for index, change in enumerate(group if everything else group[: 1 if name else 5])
     ]
-    heading = f"Timings, {len(changes)} of {shared.total()} beyond the noise"
-    if not shared:
-        terminal.heading("Timings: none was measured in both, by the same code at the same size.")
-    else:
-        _section(heading, ["Script", "Timing", "A", "B", "B is"], rows)
+    tally = f", {len(changes)} of {shared.total()} beyond the noise" if shared else ""
+    _section(f"Timings{tally}", ["Script", "Timing", "A", "B", "B is"], rows, bool(shared))
     if len(rows) < len(changes):
         terminal.say("These are the largest for each script. --all lists every one.")
     for reason, names in _not_compared(a, b, before, after).items():
         terminal.say(f"Not compared, {reason}: {', '.join(names)}.")
+    if unmatched := sum(work.example in shared for work in before.keys() ^ after.keys()):
+        terminal.say(f"Not compared, since only one record has them: {unmatched} more timings.")
 
 
-def _not_compared(a: Record, b: Record, before: Readings, after: Readings) -> dict[str, list[str]]:
-    timed = {point.example for point in [*before, *after]}
-    shared = {point.example for point in before.keys() & after.keys()}
+def _not_compared(a: Record, b: Record, before: Spans, after: Spans) -> dict[str, list[str]]:
+    timed = {work.example for work in [*before, *after]}
+    shared = {work.example for work in before.keys() & after.keys()}
     reasons: dict[str, list[str]] = {}
-    for name in sorted({PROFILE, *a.examples, *b.examples} - shared):
+    for name in sorted({NO_EXAMPLE, *a.examples, *b.examples} - shared):
         both = [record.examples.get(name) if name else record.profile for record in (a, b)]
         codes = [each.fingerprint if each and each.outcome == "measured" else None for each in both]
         if codes.count(None) == 1:
@@ -78,10 +92,12 @@ def _not_compared(a: Record, b: Record, before: Readings, after: Readings) -> di
 
 
 def _name(example: str) -> str:
-    return "profile" if example == PROFILE else example
+    return "profile" if example == NO_EXAMPLE else example
 
 
-def _section(title: str, headings: list[str], rows: list[list[str]]) -> None:
-    terminal.heading(title if rows else f"{title}: no difference.")
+def _section(title: str, headings: list[str], rows: list[list[str]], compared: bool = True) -> None:
     if rows:
+        terminal.heading(title)
         terminal.table(headings, rows)
+    else:
+        terminal.heading(f"{title}: {'no difference' if compared else 'none could be compared'}.")

@@ -13,14 +13,15 @@ from pagelocked.checking.book import Book, Source
 from pagelocked.checking.claims import Claim, Outcome
 from pagelocked.checking.figures import middle_half, point_title
 from pagelocked.checking.questions import Question
+from pagelocked.checking.strategies import SERIES
 from pagelocked.diagnosing.verdict import COPIES
 from pagelocked.record import Record, Result, Timing
 
-PROFILE = ""  # in place of an example's name
+NO_EXAMPLE = ""  # what the profile has for a name
 LEAST_GAP = 1.1
 
 
-class Point(NamedTuple):
+class Work(NamedTuple):
     """Equal for two timings only if the same code did the same work."""
 
     example: str
@@ -35,22 +36,22 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class Span:
     """A figure and its noise, which spans every process's median and half of all samples."""
 
     seconds: float
     low: float
     high: float
 
-    def is_slower_than(self, other: "Reading") -> bool:
+    def is_slower_than(self, other: "Span") -> bool:
         return self.low > LEAST_GAP * other.high
 
 
 @dataclass(frozen=True)
 class Change:
-    point: Point
-    before: Reading
-    after: Reading
+    work: Work
+    before: Span
+    after: Span
 
     @property
     def factor(self) -> float:
@@ -61,79 +62,80 @@ class Change:
         way = "slower" if self.after.seconds > self.before.seconds else "faster"
         return f"{units.times(self.factor)} {way}"
 
-    def figure(self, reading: Reading) -> str:
+    def figure(self, span: Span) -> str:
         """A rate for the profile's large copies. Other timings may not be of a copy at all."""
-        example, series, _, nbytes, _ = self.point
-        if example == PROFILE and series in COPIES and nbytes >= units.MiB:
-            return units.gbps(nbytes / reading.seconds)
-        return units.duration(reading.seconds)
+        example, series, _, nbytes, _ = self.work
+        if example == NO_EXAMPLE and series in COPIES and nbytes >= units.MiB:
+            return units.gbps(nbytes / span.seconds)
+        return units.duration(span.seconds)
 
 
-Readings = dict[Point, Reading]
+Spans = dict[Work, Span]
 
 
 def _results(record: Record) -> Iterator[tuple[str, str, Result]]:
     """With each one's example, and a prefix for its series."""
-    named = [(PROFILE, record.profile), *sorted(record.examples.items())]
+    named = [(NO_EXAMPLE, record.profile), *sorted(record.examples.items())]
     for name, result in named:
         for prefix, part in [("", result), ("C++ ", result and result.twin)]:
             if part and part.outcome == "measured":
                 yield name, prefix, part
 
 
-def readings(record: Record) -> Readings:
+def spans(record: Record) -> Spans:
     found = {}
     for name, prefix, result in _results(record):
-        # The profile's series keep their meaning from one release to the next.
-        code = "" if name == PROFILE else result.fingerprint
-        processes: dict[Point, list[Timing]] = defaultdict(list)
+        processes: dict[Work, list[Timing]] = defaultdict(list)
         for run in result.runs:
             for timing in run.timings:
+                # The profile's driver calls never change their meaning. Its steps time snippets.
+                lasting = name == NO_EXAMPLE and timing.series not in SERIES
+                code = "" if lasting else result.fingerprint
                 size = timing.bytes or run.facts.get("array bytes")
-                point = Point(name, prefix + timing.series, timing.x, timing.bytes, (code, size))
-                processes[point].append(timing)
-        for point, timings in processes.items():
+                work = Work(name, prefix + timing.series, timing.x, timing.bytes, (code, size))
+                processes[work].append(timing)
+        for work, timings in processes.items():
             medians = [median(timing.seconds) for timing in timings]
             noise = [*medians, *middle_half([each for t in timings for each in t.seconds])]
-            found[point] = Reading(median(medians), min(noise), max(noise))
+            found[work] = Span(median(medians), min(noise), max(noise))
     return found
 
 
-def beyond_all(own: Readings, others: Sequence[Readings]) -> list[Change]:
+def beyond_all(own: Spans, others: Sequence[Spans]) -> list[Change]:
     """Where it is slower than all the others, or faster. Each is against the nearest of them."""
     changes = []
-    for point, reading in own.items():
-        rivals = sorted((each[point] for each in others if point in each), key=lambda r: r.seconds)
-        if rivals and all(map(reading.is_slower_than, rivals)):
-            changes.append(Change(point, rivals[-1], reading))
-        elif rivals and all(rival.is_slower_than(reading) for rival in rivals):
-            changes.append(Change(point, rivals[0], reading))
+    for work, span in own.items():
+        rivals = sorted((each[work] for each in others if work in each), key=lambda r: r.seconds)
+        if rivals and all(map(span.is_slower_than, rivals)):
+            changes.append(Change(work, rivals[-1], span))
+        elif rivals and all(rival.is_slower_than(span) for rival in rivals):
+            changes.append(Change(work, rivals[0], span))
     return _largest_first(changes)
 
 
-def extremes(records: Mapping[str, Readings]) -> dict[Change, tuple[str, str]]:
+def extremes(records: Mapping[str, Spans]) -> dict[Change, tuple[str, str]]:
     """From the fastest record to the slowest, with their labels, where the two differ."""
-    fields: dict[Point, dict[str, Reading]] = defaultdict(dict)
+    fields: dict[Work, dict[str, Span]] = defaultdict(dict)
     for label, own in records.items():
-        for point, reading in own.items():
-            fields[point][label] = reading
+        for work, span in own.items():
+            fields[work][label] = span
     found = {}
-    for point, field in fields.items():
+    for work, field in fields.items():
         order = sorted(field, key=lambda label: field[label].seconds)
         if field[order[-1]].is_slower_than(field[order[0]]):
-            found[Change(point, field[order[0]], field[order[-1]])] = order[0], order[-1]
+            found[Change(work, field[order[0]], field[order[-1]])] = order[0], order[-1]
     return {change: found[change] for change in _largest_first(list(found))}
 
 
 def by_example(changes: Sequence[Change]) -> dict[str, list[Change]]:
     groups = defaultdict(list)
     for change in changes:
-        groups[change.point.example].append(change)
+        groups[change.work.example].append(change)
     return dict(groups)
 
 
 def _largest_first(changes: list[Change]) -> list[Change]:
-    return sorted(changes, key=lambda change: (-change.factor, change.point[:3]))
+    return sorted(changes, key=lambda change: (-change.factor, change.work[:3]))
 
 
 def facts(record: Record) -> dict[tuple[str, str, str], str]:
@@ -142,7 +144,7 @@ def facts(record: Record) -> dict[tuple[str, str, str], str]:
     for name, prefix, result in _results(record):
         for fact, value in sorted(result.runs[0].facts.items()):
             if type(value) in (bool, str) and all(r.facts.get(fact) == value for r in result.runs):
-                code = "" if name == PROFILE else result.fingerprint
+                code = "" if name == NO_EXAMPLE else result.fingerprint
                 found[name, prefix + fact, code] = re.sub(
                     r"\b(0x)?[0-9a-f]{10,}\b", "<address>", str(value)
                 )

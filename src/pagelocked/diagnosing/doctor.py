@@ -49,7 +49,7 @@ def _measure(device: int, as_json: bool) -> Record:
 
 
 def _print(project: Project, record: Record, rates: list[verdict.Rate]) -> None:
-    machine, (findings, skipped) = record.machine, diagnose(record)
+    machine, checkup = record.machine, diagnose(record)
     link = "integrated" if machine.integrated else machine.link and machine.link.name
     date = f", measured {record.profile.date}" if record.profile else ""
     cores = f"{machine.cores} core{'s' * (machine.cores != 1)}"
@@ -57,20 +57,18 @@ def _print(project: Project, record: Record, rates: list[verdict.Rate]) -> None:
     terminal.say("")
     terminal.table(*verdict.as_table(rates, verdict.ceiling(record)))
     terminal.say("")
-    for finding in findings:
+    for finding in checkup.findings:
         style = "yellow" if finding.severity == "warning" else ""
         terminal.paragraph(f"{finding.severity.capitalize()}: {finding.message}", style)
         terminal.say(f"  Read {_url(finding)}: {_title(project, finding)}")
-    if not any(finding.severity == "warning" for finding in findings):
-        terminal.say("Nothing to fix.", "green")
-    if findings:
-        terminal.say("`pagelocked build` writes those pages, under site/.")
-    if skipped:
-        terminal.paragraph(f"Not checked, for want of a reading: {', '.join(skipped)}.")
+    if checkup.findings:
+        terminal.say("`pagelocked build` writes the pages, under site/.")
+    if checkup.summary:
+        terminal.paragraph(checkup.summary, "bold")
 
 
 def _print_json(project: Project, record: Record, rates: list[verdict.Rate]) -> None:
-    findings, skipped = diagnose(record)
+    checkup = diagnose(record)
     document = {
         "machine": msgspec.to_builtins(record.machine),
         "versions": dict(sorted(record.profile.versions.items())) if record.profile else {},
@@ -85,9 +83,10 @@ def _print_json(project: Project, record: Record, rates: list[verdict.Rate]) -> 
             for rate in rates
         },
         "findings": [
-            asdict(each) | {"page": _url(each), "title": _title(project, each)} for each in findings
+            asdict(each) | {"page": _url(each), "title": _title(project, each)}
+            for each in checkup.findings
         ],
-        "not_checked": skipped,
+        "not_checked": checkup.unchecked,
     }
     print(json.dumps(document, indent=1))
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from pagelocked import units
@@ -30,19 +31,53 @@ class Diagnosis:
     page: str  # within docs/, with any anchor
 
 
+@dataclass(frozen=True)
+class Checkup:
+    findings: list[Diagnosis]
+    unchecked: list[str]  # rules that lacked a reading
+
+    @property
+    def summary(self) -> str:
+        unread = f"Not checked, for want of a reading: {', '.join(self.unchecked)}."
+        if any(finding.severity == "warning" for finding in self.findings):
+            return unread if self.unchecked else ""
+        return f"No fault found. {unread}" if self.unchecked else "Nothing to fix."
+
+
 def link_in_use(profile: Figures) -> Link | None:
-    """None where copies beat the link's limit: they take another, as on Grace Hopper."""
+    """None where there is none, none was reported, or copies take another."""
+    return None if profile.machine.integrated or _beats_its_link(profile) else profile.machine.link
+
+
+def _beats_its_link(profile: Figures) -> bool:
+    """As on Grace Hopper, whose copies do not go by PCIe."""
     link = profile.machine.link
-    if profile.machine.integrated or not link:
-        return None
     with suppress(MissingNumberError):
-        if link.ceiling and max(map(profile.rate, PINNED)) > 1.05 * link.ceiling:
-            return None
-    return link
+        return bool(link and link.ceiling and max(map(profile.rate, PINNED)) > 1.05 * link.ceiling)
+    return False
+
+
+def _link_to_judge(profile: Figures) -> Link | None:
+    link = profile.machine.link
+    if not profile.machine.integrated and not (link and link.ceiling):
+        raise MissingNumberError("the link is not known")
+    return link_in_use(profile)
+
+
+def _large_rate(profile: Figures, series: str) -> float:
+    if profile.xs(series)[-1] < TELLING_BYTES:
+        raise MissingNumberError("no copy was large enough to judge")
+    return profile.rate(series)
+
+
+def _whole_number(process: Figures, fact: str) -> int:
+    if type(value := process.fact(fact)) is not int:
+        raise MissingNumberError(f"{fact} is not a whole number")
+    return value
 
 
 def narrow_link(profile: Figures, _: object) -> str | None:
-    link = link_in_use(profile)
+    link = _link_to_judge(profile)
     if not link or link.width >= link.max_width:
         return None
     return (
@@ -52,7 +87,7 @@ def narrow_link(profile: Figures, _: object) -> str | None:
 
 
 def old_generation(profile: Figures, _: object) -> str | None:
-    link = link_in_use(profile)
+    link = _link_to_judge(profile)
     if not link or link.generation >= link.max_generation:
         return None
     return (
@@ -62,10 +97,10 @@ def old_generation(profile: Figures, _: object) -> str | None:
 
 
 def slow_copies(profile: Figures, _: object) -> str | None:
-    link = link_in_use(profile)
-    if not link or not link.ceiling or profile.xs(PINNED[0])[-1] < TELLING_BYTES:
+    link = _link_to_judge(profile)
+    if not link or not link.ceiling:
         return None
-    slowest = min(PINNED, key=profile.rate)
+    slowest = min(PINNED, key=partial(_large_rate, profile))
     share = profile.rate(slowest) / link.ceiling
     if share >= LEAST_SHARE_OF_LINK:
         return None
@@ -77,9 +112,9 @@ def slow_copies(profile: Figures, _: object) -> str | None:
 
 
 def lopsided(profile: Figures, _: object) -> str | None:
-    slow, fast = sorted(PINNED, key=profile.rate)
-    if profile.machine.integrated or profile.xs(slow)[-1] < TELLING_BYTES:
+    if profile.machine.integrated or _beats_its_link(profile):
         return None
+    slow, fast = sorted(PINNED, key=partial(_large_rate, profile))
     if profile.rate(fast) <= MOST_LOPSIDED * profile.rate(slow):
         return None
     return (
@@ -90,6 +125,8 @@ def lopsided(profile: Figures, _: object) -> str | None:
 
 
 def huge_pages_off(profile: Figures, _: object) -> str | None:
+    if profile.machine.huge_pages is None:
+        raise MissingNumberError("the huge-page mode is not known")
     if profile.machine.huge_pages != "never":
         return None
     return (
@@ -99,8 +136,8 @@ def huge_pages_off(profile: Figures, _: object) -> str | None:
 
 
 def few_cores(profile: Figures, _: object) -> str | None:
-    cores, one_core = profile.machine.cores, profile.rate("memcpy")
-    needed = math.ceil(profile.rate("pinned upload") / one_core)
+    cores, one_core = profile.machine.cores, _large_rate(profile, "memcpy")
+    needed = math.ceil(_large_rate(profile, "pinned upload") / one_core)
     if profile.machine.integrated or cores >= needed:
         return None
     return (
@@ -112,8 +149,8 @@ def few_cores(profile: Figures, _: object) -> str | None:
 
 def far_node(profile: Figures, _: object) -> str | None:
     """One process that lands far away is enough: yours may too."""
-    for process in profile.each_process():
-        home, used = process.fact("GPU's node"), process.fact("pinned memory's node")
+    for process in profile.each_process() or [profile]:
+        home, used = (_whole_number(process, f"{each}'s node") for each in ("GPU", "pinned memory"))
         if home != used:
             return (
                 f"Pinned memory landed on NUMA node {used}, and the GPU is on node {home}. Start "
@@ -124,8 +161,8 @@ def far_node(profile: Figures, _: object) -> str | None:
 
 def busy_gpu(profile: Figures, _: object) -> str | None:
     """The least of the readings, since a later process may see the work of the one before it."""
-    readings = [each.fact("percent busy beforehand") for each in profile.each_process()]
-    least = min((each for each in readings if isinstance(each, int | float)), default=0)
+    processes = profile.each_process() or [profile]
+    least = min(_whole_number(each, "percent busy beforehand") for each in processes)
     if least < BUSY_PERCENT:
         return None
     return (
@@ -150,7 +187,7 @@ def integrated(profile: Figures, _: object) -> str | None:
 
 
 def other_link(profile: Figures, _: object) -> str | None:
-    if profile.machine.integrated or not profile.machine.link or link_in_use(profile):
+    if profile.machine.integrated or not _beats_its_link(profile):
         return None
     return (
         "Copies beat the limit of the PCIe link that the driver reports, so they take another "
@@ -160,7 +197,9 @@ def other_link(profile: Figures, _: object) -> str | None:
 
 def unsupported_numpy(_: Figures, versions: dict[str, str]) -> str | None:
     release = re.match(r"(\d{1,4})\.(\d{1,4})", versions.get("numpy", ""))
-    if not release or tuple(map(int, release.groups())) < FIRST_UNSUPPORTED_NUMPY:
+    if not release:
+        raise MissingNumberError("NumPy's version is not known")
+    if tuple(map(int, release.groups())) < FIRST_UNSUPPORTED_NUMPY:
         return None
     return (
         f"Under NumPy {release[0]}, copies work, but numba-cuda cannot compile any kernel: "
@@ -185,8 +224,7 @@ RULES: list[tuple[Rule, Literal["warning", "note"], str]] = [
 ]
 
 
-def diagnose(record: Record) -> tuple[list[Diagnosis], list[str]]:
-    """The findings, and the rules that lacked a figure to look at."""
+def diagnose(record: Record) -> Checkup:
     profile, versions = Figures.of(record), record.profile.versions if record.profile else {}
     findings, skipped = [], []
     for rule, severity, page in RULES:
@@ -196,4 +234,4 @@ def diagnose(record: Record) -> tuple[list[Diagnosis], list[str]]:
                 findings.append(Diagnosis(name, severity, message, page))
         except MissingNumberError:
             skipped.append(name)
-    return findings, skipped
+    return Checkup(findings, skipped)

@@ -8,6 +8,8 @@ from pagelocked.checking.figures import Figures
 from pagelocked.checking.predictions import CLOSE_ENOUGH, curves
 from pagelocked.checking.strategies import DIRECTIONS, TITLES, steps
 from pagelocked.errors import MissingNumberError
+from pagelocked.project import PROFILE
+from pagelocked.record import Record
 from pagelocked.rendering import chooser_code, markup
 from pagelocked.rendering.markup import text
 
@@ -42,7 +44,7 @@ def form(book: Book, page: str) -> str:
                 "curves": found,
                 "gpuBytes": (machine := standing.source.record.machine).gpu_bytes,
                 "ramBytes": machine.ram_bytes,
-                "checked": _how_it_fared(standing),
+                "checked": _how_it_fared(standing) + _age(standing.source.record),
             }
             for standing, found in usable
         ],
@@ -69,6 +71,12 @@ def _left_out(labels: list[str]) -> str:
         f"Not in the list, for want of a full profile: {markup.some_of(labels)}. "
         "`pagelocked measure pin-copy-or-map` adds one.\n{ .byline }"
     )
+
+
+def _age(record: Record) -> str:
+    if record.profile and PROFILE.is_current(record.profile):
+        return ""
+    return " Its steps were timed with an earlier version of the code."
 
 
 def _how_it_fared(standing: Standing) -> str:

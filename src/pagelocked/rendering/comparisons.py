@@ -8,7 +8,7 @@ from pagelocked import units
 from pagelocked.checking.book import Book, Source, State
 from pagelocked.checking.claims import Outcome
 from pagelocked.diagnosing import description, differences, verdict
-from pagelocked.diagnosing.differences import PROFILE
+from pagelocked.diagnosing.differences import NO_EXAMPLE
 from pagelocked.project import page_of
 from pagelocked.record import Record
 from pagelocked.rendering import machines, markup, sections
@@ -81,7 +81,7 @@ def your_machine(book: Book) -> str:
             title,
             f"Your machine, {machines.link(reader)}, against the records shipped with the site. "
             f"For every record side by side, see [all machines]({ALL_MACHINES}).",
-            "## Verdict",
+            "## The doctor's verdict",
             markup.table(*verdict.as_table(rates, verdict.ceiling(own))) if rates else "",
             machines.findings(book, reader, ""),
             "## Claims that did not hold",
@@ -111,7 +111,7 @@ def _current(book: Book, source: Source) -> Record:
 
 def _script(book: Book, example: str) -> Safe:
     """A link in HTML, since Markdown is not read inside a table of ours."""
-    if example == PROFILE:
+    if example == NO_EXAMPLE:
         return Safe("The profile")
     page = page_of(example)
     return Safe(f'<a href="{page.removesuffix(".md")}.html">{text(book.questions[page].title)}</a>')
@@ -134,11 +134,11 @@ def _not_holding(book: Book, reader: Source) -> str:
 
 
 def _extremes(book: Book, records: dict[str, Record]) -> str:
-    found = differences.extremes({k: differences.readings(v) for k, v in records.items()})
+    found = differences.extremes({k: differences.spans(v) for k, v in records.items()})
     rows = [
         [
             _script(book, name) + f" ({len(group)})",
-            (change := group[0]).point.title,
+            (change := group[0]).work.title,
             f"{found[change][0]}: {change.figure(change.before)}",
             f"{found[change][1]}: {change.figure(change.after)}",
         ]
@@ -148,11 +148,11 @@ def _extremes(book: Book, records: dict[str, Record]) -> str:
 
 
 def _beyond_ours(book: Book, own: Record, ours: Sequence[Record]) -> str:
-    changes = differences.beyond_all(differences.readings(own), [*map(differences.readings, ours)])
+    changes = differences.beyond_all(differences.spans(own), [*map(differences.spans, ours)])
     rows = [
         [
             _script(book, name) + f" ({len(group)})",
-            (change := group[0]).point.title,
+            (change := group[0]).work.title,
             change.figure(change.before),
             f"{change.figure(change.after)}, {change.words}",
         ]

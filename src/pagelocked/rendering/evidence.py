@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pagelocked import units
 from pagelocked.checking.figures import Figures
+from pagelocked.diagnosing.rules import link_in_use
 from pagelocked.errors import PagelockedError
-from pagelocked.record import Machine
 from pagelocked.rendering import charts, markup
 from pagelocked.rendering.charts import Point, Scale
 
@@ -157,11 +157,11 @@ class Evidence:
         }
 
     def _ceiling(self, wanted: bool) -> tuple[float, str] | None:
-        return ceiling_of(self._figures.machine) if wanted else None
+        return ceiling_of(self._figures) if wanted else None
 
 
-def ceiling_of(machine: Machine) -> tuple[float, str] | None:
-    link = machine.link
+def ceiling_of(figures: Figures) -> tuple[float, str] | None:
+    link = link_in_use(figures.profile)
     if not (link and link.ceiling):
         return None
     return link.ceiling, f"{link.name} limit, {units.gbps(link.ceiling)}"

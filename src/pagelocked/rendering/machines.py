@@ -29,7 +29,7 @@ def page(book: Book, source: Source) -> str:
             ),
             "## Profile",
             _profile(source),
-            "## Verdict",
+            "## The doctor's verdict",
             findings(book, source, "../"),
             "## Results",
             _results(book, source),
@@ -42,17 +42,14 @@ def page(book: Book, source: Source) -> str:
 
 def findings(book: Book, source: Source, root: str) -> str:
     """What `pagelocked doctor` says of it."""
-    found, skipped = diagnose(source.record)
-    parts = []
-    for each in found:
+    if not verdict.rates(source.record, {}):
+        return "None: this record holds no copy rates."
+    checkup, parts = diagnose(source.record), []
+    for each in checkup.findings:
         exists = (book.project.docs / each.page.partition("#")[0]).is_file()
         more = f" [Read on]({root}{each.page})" if exists else ""
         parts.append(f"**{each.severity.capitalize()}:** {text(each.message)}{more}")
-    if verdict.rates(source.record, {}) and not any(each.severity == "warning" for each in found):
-        parts.append("`pagelocked doctor` finds nothing to fix.")
-    if skipped:
-        parts.append(f"Not checked, for want of a reading: {', '.join(skipped)}.")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, checkup.summary])
 
 
 def _profile(source: Source) -> str:
