@@ -1,6 +1,8 @@
 # Model-written from the list of questions, with no sight of the pages or of any search result.
+# A page added since has brought its own.
 # Each has the pages that answer it.
 symptoms:
+  "pin copy or map": [pin-copy-or-map]
   "does pinned memory use vram or system ram": [where-pinned-memory-lives]
   "can the os swap out a cuda host buffer": [where-pinned-memory-lives]
   "what is page locked memory": [pinned-vs-pageable, glossary, where-pinned-memory-lives]

@@ -32,3 +32,11 @@ def test_only_a_release_fails_on_a_stale_result(demo):
 def test_not_applicable_is_no_failure(demo):
     mine = demo.write_record(demo.root / "mine.json", [], outcome="not applicable", reason="No.")
     assert demo.pagelocked("check", mine).returncode == 0
+
+
+def test_a_readers_record_without_tests_gets_one_line_about_them(demo):
+    demo.add_snippet()
+    done = demo.pagelocked("check", demo.write_record(demo.root / "mine.json"))
+    assert done.returncode == 0
+    assert done.stdout.count("no GPU test or code block was run") == 1
+    assert "speed" not in done.stdout

@@ -131,7 +131,10 @@ def test_the_pages_gather_what_differs(demo):
     assert demo.pagelocked("build", "--record", mine, "--record", old).returncode == 0
     everyone, yours = prose(demo, "machines.html"), prose(demo, "your-machine.html")
     assert "Usable cores 2 4 4" in everyone
-    assert "Fast beats slow. Evidence Mine: differs on your machine Old: stale" in everyone
+    assert (
+        "Is it faster? Fast beats slow. Evidence Mine: differs on your machine Old: stale"
+        in everyone
+    )
     assert "Is it faster? (2) fast at 4 KiB Made-up: 200 ns Mine: 1.0 µs" in everyone
     assert "Fast beats slow. Differs on your machine" in yours
     assert "200 ns 1.0 µs, 5.0× slower" in yours

@@ -116,6 +116,14 @@ def test_a_shipped_record_has_its_readings(path):
     assert set(unread) <= {"busy-gpu", "far-node"}
 
 
+def test_a_copy_at_another_size_says_so_and_is_not_judged(doctor):
+    record = made_up_profile(rates={"pinned download": 1})
+    for run in record.profile.runs:
+        run.timings = [t for t in run.timings if (t.series, t.x) != ("pinned download", 2**28)]
+    assert "pinned download 1.0 GB/s at 4 KiB" in doctor(record)
+    assert "Warning" not in doctor(record)
+
+
 def test_a_record_without_a_profile_is_refused(doctor):
     record = made_up_profile()
     record.profile = None

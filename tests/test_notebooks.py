@@ -25,6 +25,7 @@ def test_the_cells_shown_and_downloaded_are_the_file_that_is_run(page, site, sou
     link = page.locator("a[download]").get_attribute("href")
     notebook = nbformat.read(site / "notebooks" / link, as_version=4)
     nbformat.validate(notebook)
+    assert "](../" not in nbformat.writes(notebook)
     cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     assert [each.strip() for each in shown] == cells
     assert code_lines("\n".join(cells)) == code_lines(source.read_text())

@@ -34,7 +34,7 @@ def unfriendly():
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strange")
-    failed = made_up_profile(machine(label="Failed"))
+    failed = made_up_profile(machine(label="W" * 70))
     failed.profile.outcome, failed.profile.reason = "failed", NASTY
     records = [
         unfriendly(),
@@ -67,6 +67,13 @@ def test_text_stays_text_on_every_page(page, built):
     assert errors == []
 
 
+def test_long_labels_do_not_widen_any_page(page, built):
+    page.set_viewport_size({"width": 390, "height": 844})
+    for path in set(built.rglob("*.html")) - {built / "404.html"}:
+        page.goto(path.as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390, path.name
+
+
 def test_text_never_becomes_a_path(built):
     assert sorted(path.name for path in built.parent.iterdir())[4:] == ["site"]
     assert all(re.fullmatch(r"[a-z0-9-]+", path.stem) for path in built.glob("machines/*"))
@@ -76,9 +83,7 @@ def test_the_chooser_offers_the_records_that_have_its_steps(page, built):
     shipped = [storage.load(path).machine.label for path in Project(ROOT).shipped_records()]
     page.goto(f"{built.as_uri()}/questions/pin-copy-or-map.html")
     assert page.locator("[name=machine] option").all_text_contents()[1:] == shipped
-    assert (
-        "for want of a full profile: Orin, Unnamed, Failed." in page.locator("article").inner_text()
-    )
+    assert "for want of a full profile: Orin, Unnamed, WWW" in page.locator("article").inner_text()
 
 
 def test_a_profile_alone_gets_a_verdict_and_a_fit(built):

@@ -57,8 +57,8 @@
     return [
       machine.checked,
       best.name === "threads" && "A program's first transfer.py call also pays a set-up, given below.",
-      bytes > measured && `Sizes over ${measured / 2 ** 20} MiB are extrapolated.`,
-      machine.ramBytes && bytes > machine.ramBytes / 2 && "Do not pin this much: it is most of the RAM.",
+      bytes > measured && `Sizes over ${measured / 2 ** 20} MiB are extrapolated, and less certain.`,
+      bytes > (machine.ramBytes ?? Infinity) / 2 && "That is most of the RAM: better to work through it in pieces.",
     ].filter(Boolean);
   }
 

@@ -22,7 +22,7 @@ class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class Timing(Strict):
     series: Text
-    x: Count | Number
+    x: Count | Annotated[float, Meta(ge=0, le=1e30)]
     bytes: Count
     seconds: Annotated[list[Seconds], Meta(min_length=1, max_length=10_000)]
 

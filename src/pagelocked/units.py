@@ -1,6 +1,7 @@
 """Numbers as people read them. Rates are decimal (GB/s); sizes are binary (MiB)."""
 
 import math
+from fractions import Fraction
 
 from pagelocked.errors import PagelockedError
 
@@ -44,3 +45,7 @@ def times(ratio: float) -> str:
 
 def percent(share: float) -> str:
     return f"{count(100 * share)}%"
+
+
+def fraction(value: float) -> str:
+    return str(Fraction(value).limit_denominator(10**6))

@@ -78,6 +78,15 @@ def audit_record(book: Book, source: Source) -> Iterator[Finding]:
     elif not PROFILE.is_current(profile):
         message = "the profile is not today's full one: run `pagelocked measure --stale`."
         yield Finding(Severity.OUTDATED, name, message)
+    faults = list(_test_faults(book, source))
+    if faults and not (source.shipped or source.record.tests):  # a reader's usual record
+        message = "no GPU test or code block was run. In a checkout, `measure --tests` runs them."
+        faults = [Finding(Severity.OUTDATED, name, message)]
+    yield from faults
+
+
+def _test_faults(book: Book, source: Source) -> Iterator[Finding]:
+    name = source.path.name
     for snippet in book.snippets.values():
         if not snippet.is_verified(source.record):
             why = "marked `status: unmeasured`" if snippet.unmeasured else f"not verified in {name}"

@@ -166,7 +166,7 @@ class Figures:
 
 
 def point_title(series: str, x: float) -> str:
-    return f"{series} at {units.size(x) if x >= 4096 else f'{x:g}'}"
+    return f"{series} at {units.size(x) if x >= 4096 else units.fraction(x)}"
 
 
 def middle_half(samples: list[float]) -> tuple[float, float]:

@@ -28,7 +28,8 @@ def report(
     rates = verdict.rates(record, shipped)
     if not rates:
         failure = record.profile and record.profile.failure
-        cause = f"its profile failed ({failure})" if failure else "it has no profile"
+        cause = f"its profile failed ({failure})" if failure else "its profile is incomplete"
+        cause = cause if record.profile else "it has no profile"
         raise PagelockedError(
             f"{file} holds no copy rates: {cause}. On that machine, run `pagelocked doctor`."
         )

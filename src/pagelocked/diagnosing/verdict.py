@@ -22,6 +22,11 @@ class Rate:
     share_of_link: float | None
     others: dict[str, float]
 
+    def figure(self, usual_bytes: float) -> str:
+        """A partial profile may have one copy at another size than the rest."""
+        size = "" if self.nbytes == usual_bytes else f" at {units.size(self.nbytes)}"
+        return units.gbps(self.bytes_per_second) + size
+
 
 def ceiling(record: Record) -> float | None:
     link = link_in_use(Figures.of(record))
@@ -62,7 +67,7 @@ def as_table(found: list[Rate], limit: float | None) -> tuple[list[str], list[li
     rows = [
         [
             "memcpy on one core" if rate.copy == "memcpy" else rate.copy,
-            units.gbps(rate.bytes_per_second),
+            rate.figure(found[0].nbytes),
             *([units.percent(rate.share_of_link) if rate.share_of_link else ""] if limit else []),
             *others(rate),
         ]

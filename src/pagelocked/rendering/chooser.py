@@ -9,7 +9,7 @@ from pagelocked.checking.predictions import CLOSE_ENOUGH, curves
 from pagelocked.checking.strategies import DIRECTIONS, TITLES, steps
 from pagelocked.errors import MissingNumberError
 from pagelocked.project import PROFILE
-from pagelocked.record import Record
+from pagelocked.record import Machine, Record
 from pagelocked.rendering import chooser_code, markup
 from pagelocked.rendering.markup import text
 
@@ -42,7 +42,7 @@ def form(book: Book, page: str) -> str:
         "machines": [
             {
                 "curves": found,
-                "gpuBytes": (machine := standing.source.record.machine).gpu_bytes,
+                "gpuBytes": _room_for_a_copy(machine := standing.source.record.machine),
                 "ramBytes": machine.ram_bytes,
                 "checked": _how_it_fared(standing) + _age(standing.source.record),
             }
@@ -71,6 +71,11 @@ def _left_out(labels: list[str]) -> str:
         f"Not in the list, for want of a full profile: {markup.some_of(labels)}. "
         "`pagelocked measure pin-copy-or-map` adds one.\n{ .byline }"
     )
+
+
+def _room_for_a_copy(machine: Machine) -> int:
+    """An integrated GPU's memory must hold the original too."""
+    return machine.gpu_bytes // 2 if machine.integrated else machine.gpu_bytes
 
 
 def _age(record: Record) -> str:

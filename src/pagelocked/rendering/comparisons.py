@@ -30,14 +30,6 @@ def all_machines(book: Book) -> str:
     if len(sources) < 2:
         return "\n\n".join([*parts, "`pagelocked build --record FILE` adds one to compare with."])
     labels, records = [each.label for each in sources], [_current(book, each) for each in sources]
-    rates = [{rate.copy: rate for rate in verdict.rates(record, {})} for record in records]
-    copies = {
-        "Size": [units.size(next(iter(own.values())).nbytes) if own else "" for own in rates],
-        **{
-            copy: [units.gbps(own[copy].bytes_per_second) if copy in own else "" for own in rates]
-            for copy in verdict.COPIES
-        },
-    }
     rows = description.side_by_side(records)
     unlike = description.differing(rows)
     alike = [(name, values[0]) for name, values in rows.items() if name not in unlike]
@@ -45,7 +37,7 @@ def all_machines(book: Book) -> str:
         [
             *parts,
             "## Copy speed",
-            markup.by_machine("Copy", labels, copies),
+            markup.by_machine("Copy", labels, _copies(records)),
             "## Hardware and software",
             markup.by_machine("Differs", labels, unlike) if unlike else "Nothing differs.",
             markup.folded("The same on all", markup.table(["Part", "Every machine"], alike)),
@@ -84,7 +76,7 @@ def your_machine(book: Book) -> str:
             "## The doctor's verdict",
             markup.table(*verdict.as_table(rates, verdict.ceiling(own))) if rates else "",
             machines.findings(book, reader, ""),
-            "## Claims that did not hold",
+            "## Claims that differ or are unsettled",
             _not_holding(book, reader) or "None, of those that your record could check.",
             "## Timings beyond all of ours",
             _beyond_ours(book, own, ours),
@@ -109,6 +101,16 @@ def _current(book: Book, source: Source) -> Record:
     return replace(source.record, examples={name: source.record.examples[name] for name in names})
 
 
+def _copies(records: Sequence[Record]) -> dict[str, list[str]]:
+    columns = [
+        {"Size": units.size(own[0].nbytes)} | {r.copy: r.figure(own[0].nbytes) for r in own}
+        if (own := verdict.rates(record, {}))
+        else {}
+        for record in records
+    ]
+    return {row: [each.get(row, "") for each in columns] for row in ["Size", *verdict.COPIES]}
+
+
 def _script(book: Book, example: str) -> Safe:
     """A link in HTML, since Markdown is not read inside a table of ours."""
     if example == NO_EXAMPLE:
@@ -119,7 +121,8 @@ def _script(book: Book, example: str) -> Safe:
 
 def _disputed(book: Book) -> str:
     return "\n".join(
-        f"- {sections.quote_claim(question, book.standings[question.page], claim, '')}"
+        f"- *{question.title}* "
+        f"{sections.quote_claim(question, book.standings[question.page], claim, '')}"
         for question, claim, _ in differences.disputed_claims(book, book.sources)
     )
 
@@ -166,7 +169,7 @@ def _timings(sides: list[str], rows: list[list[Safe | str]]) -> str:
         return "None, of those that the same code measured at the same size."
     return (
         f"{NOISE} Each row gives how many of a page's timings differ, and the one that differs "
-        "most. `pagelocked compare --all` lists them all."
+        "most, as its script names it. `pagelocked compare --all` lists them all."
         + markup.table(["Page", "Timing", *sides], rows)
     )
 

@@ -4,7 +4,6 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any, Literal
 
 from pagelocked import units
@@ -22,7 +21,7 @@ _FORMATS: dict[str, Callable[[float, int], str]] = {"rate": units.gbps, "seconds
 _X_LABELS: dict[str, Callable[[float], str]] = {
     "size": units.size,
     "count": units.count,
-    "fraction": lambda x: str(Fraction(x).limit_denominator(10**6)),
+    "fraction": units.fraction,
 }
 
 
@@ -41,6 +40,8 @@ class Evidence:
         ceiling: bool = False,
     ) -> str:
         points = self._points(series, y)
+        if any(point.x <= 0 for line in points.values() for point in line):
+            raise PagelockedError("a line chart's axis is logarithmic, and cannot show an x of 0")
         across = Scale(x_title, _X_LABELS[x])
         chart = charts.lines(points, across, scale(y, log=y == "seconds"), self._ceiling(ceiling))
         numbers = markup.folded("The numbers", self.table(series, y, x, x_title))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 from bs4 import BeautifulSoup, Tag
@@ -26,7 +27,8 @@ def prepare_kernels(book: Book) -> None:
     os.environ["JUPYTER_CONFIG_PATH"] = str(Path(__file__).with_name("jupyter"))
 
 
-def as_ipynb(source: Path) -> str:
+def as_ipynb(source: Path, site_url: str) -> str:
+    """Links to pages are made absolute, or plain text where the site's address is not known."""
     import jupytext
 
     notebook = jupytext.read(source)
@@ -35,6 +37,9 @@ def as_ipynb(source: Path) -> str:
     }
     for number, cell in enumerate(notebook.cells):
         cell.id, cell.metadata = f"cell-{number}", {}  # else it differs from build to build
+        if cell.cell_type == "markdown":
+            link = rf"[\1]({site_url}\2)" if site_url else r"\1"
+            cell.source = re.sub(r"\[([^]]+)\]\(\.\./([^)]+)\)", link, cell.source)
     return str(jupytext.writes(notebook, fmt="ipynb"))
 
 

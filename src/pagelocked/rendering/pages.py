@@ -101,6 +101,7 @@ class Pages:
         ):
             return False
         elsewhere = dict.fromkeys(self._site_names(question.page), Unmeasured())
+        elsewhere["per_machine"] = lambda *_, caller: ""  # a call block must give text
         try:
             self.jinja.from_string(question.markdown).render(
                 elsewhere | self._question_names(question, standing)

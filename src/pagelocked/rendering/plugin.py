@@ -25,7 +25,7 @@ def _machine_pages(book: Book) -> Iterator[tuple[str, str, str]]:
         yield f"machines/{source.slug}.md", str(markup.text(source.label)), call
 
 
-def _downloads(book: Book) -> Iterator[tuple[str, str | bytes]]:
+def _downloads(book: Book, site_url: str) -> Iterator[tuple[str, str | bytes]]:
     project = book.project
     for source in book.sources:
         yield f"machines/{source.slug}.json", storage.encode(source.record)
@@ -33,7 +33,7 @@ def _downloads(book: Book) -> Iterator[tuple[str, str | bytes]]:
     for path in [*filter(None, scripts), *project.snippets()]:
         yield path.relative_to(project.root).as_posix(), path.read_bytes()
     for path in project.docs.glob("notebooks/*.py"):
-        yield f"notebooks/{path.stem}.ipynb", notebooks.as_ipynb(path)
+        yield f"notebooks/{path.stem}.ipynb", notebooks.as_ipynb(path, site_url)
 
 
 class GeneratedFiles(BasePlugin):  # type: ignore[no-untyped-call]
@@ -48,7 +48,7 @@ class GeneratedFiles(BasePlugin):  # type: ignore[no-untyped-call]
             files.append(File.generated(config, path, content=stub))
             entries.append({title: path})
         config.nav = [*(config.nav or []), {"Machines": entries}]
-        for path, content in _downloads(self._book):
+        for path, content in _downloads(self._book, config.site_url or ""):
             files.append(File.generated(config, path, content=content))
         return files
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from pagelocked.checking.book import Book, Source, Standing, State
-from pagelocked.checking.claims import Claim, Outcome
+from pagelocked.checking.claims import Claim, Outcome, Verdict
 from pagelocked.checking.questions import Question
 from pagelocked.errors import PagelockedError
 from pagelocked.fingerprint import fingerprint_file
@@ -39,11 +39,16 @@ def byline(lead: Standing | None) -> str:
 def objections(standing: Standing, leaving_out: Container[Outcome]) -> str:
     items = "".join(
         f"<li>{text(claim.says)} <strong>{_chip_words(standing, claim).capitalize()}</strong>"
-        f"{f': {text(verdict.detail)}' if verdict.detail else ''}.</li>"
+        f"{f': {text(_for_readers(verdict))}' if verdict.detail else ''}.</li>"
         for claim, verdict in standing.verdicts.items()
         if verdict.outcome not in leaving_out
     )
     return items and f"<ul>{items}</ul>"
+
+
+def _for_readers(verdict: Verdict) -> str:
+    """Without the hint at a misspelling, which is for a page's author."""
+    return re.split(r"\. (?:Did you mean|Known:) ", verdict.detail)[0]
 
 
 def reader_box(standing: Standing) -> str:
@@ -61,7 +66,7 @@ def claims(question: Question, standings: Sequence[Standing]) -> str:
         items.append(f"<li>{text(claim.says)} {_chips(question, standings, claim)}</li>")
         condition = "" if claim.when == "true" else f" when <code>{text(claim.when)}</code>"
         details = "".join(
-            f"<br>{text(standing.source.label)}: {text(verdict.detail)}."
+            f"<br>{text(standing.source.label)}: {text(_for_readers(verdict))}."
             for standing in standings
             if (verdict := standing.verdicts.get(claim)) and verdict.detail
         )
