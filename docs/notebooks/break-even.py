@@ -5,8 +5,8 @@
 # fits those two numbers to each record's profile, and works out from what size pinning pays. It ran
 # when this site was built, and needs no GPU.
 #
-# To run it yourself, install Pagelocked where your Jupyter can import it. To add your own record, name
-# it below: `notebook.profiles("mine.json", having=STEPS)`. One that lacks a step is left out.
+# To run it yourself, install Pagelocked where your Jupyter can import it. To add your own record,
+# use `notebook.profiles("mine.json", having=STEPS)`. One that lacks a step is left out.
 
 # %%
 import numpy as np

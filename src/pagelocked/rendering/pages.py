@@ -100,7 +100,7 @@ class Pages:
             about_discrete_gpus and standing.figures.machine.integrated
         ):
             return False
-        elsewhere = dict.fromkeys(self._site_names(question.page), Unmeasured())
+        elsewhere: dict[str, Any] = dict.fromkeys(self._site_names(question.page), Unmeasured())
         elsewhere["per_machine"] = lambda *_, caller: ""  # a call block must give text
         try:
             self.jinja.from_string(question.markdown).render(
