@@ -48,8 +48,10 @@ def test_pages_read_without_javascript(browser, site):
         assert page.locator("article h1").is_visible(), path.name
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path.name
         if path.parent.name == "questions":
-            for part in (".answer", ".tabbed-block", ".claims", ".script"):
+            for part in (".answer", ".claims", ".script"):
                 assert page.locator(f"{part}:visible").count(), (path.name, part)
+        tabs = page.locator(".tabbed-set:visible").count()
+        assert page.locator(".tabbed-block:visible").count() == tabs, path.name
     page.goto(f"{site.as_uri()}/questions/pin-copy-or-map.html")
     assert not page.locator("#chooser").is_visible()
     assert "The form needs JavaScript" in page.locator("#choice").inner_text()

@@ -244,7 +244,8 @@ def test_tests_and_code_blocks_are_recorded_with_their_outcomes(lab):
     )
     assert lab.measure("--tests", "--out", lab.out).returncode == 1
     tests = storage.load(lab.out).tests
-    assert [test.outcome for test in tests.values()] == ["passed", "passed", "failed", "failed"]
+    outcomes = [test.outcome for _, test in sorted(tests.items())]  # the block, bad, crash, good
+    assert outcomes == ["passed", "failed", "failed", "passed"]
     assert tests["tests/gpu/test_a.py::test_bad"].reason == "it broke"
     assert (
         "test_crash: failed in out.json"

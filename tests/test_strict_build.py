@@ -90,7 +90,7 @@ def test_an_impossible_time_in_a_record(demo, number):
     demo.shipped.write_text(
         demo.shipped.read_text().replace('"seconds": [', f'"seconds": [{number},')
     )
-    assert_fails(demo, "h200.json", "non-finite or out of range")
+    assert_fails(demo, "h200.json", "non-finite, not positive or out of range")
 
 
 def test_a_failed_result(demo):

@@ -19,11 +19,12 @@ def link(source: Source, root: str = "") -> markup.Safe:
 
 
 def page(book: Book, source: Source) -> str:
+    file = f"{source.slug}.json"
     origin = "shipped with the site" if source.shipped else "added to this build"
     return "\n\n".join(
         [
             f"# {text(source.label)}",
-            f"Everything here comes from [one record]({source.slug}.json){{ download }}, {origin}.",
+            f'Everything here comes from [one record]({file}){{ download="{file}" }}, {origin}.',
             markup.table(
                 ["Part", "This machine"], description.hardware(source.record.machine).items()
             ),
