@@ -11,7 +11,7 @@ from pagelocked.diagnosing import description, differences, verdict
 from pagelocked.diagnosing.differences import NO_EXAMPLE
 from pagelocked.project import page_of
 from pagelocked.record import Record
-from pagelocked.rendering import machines, markup, sections
+from pagelocked.rendering import machines, markup, verdicts
 from pagelocked.rendering.markup import Safe, text
 
 ALL_MACHINES, YOUR_MACHINE = "machines.md", "your-machine.md"
@@ -122,7 +122,7 @@ def _script(book: Book, example: str) -> Safe:
 def _disputed(book: Book) -> str:
     return "\n".join(
         f"- *{question.title}* "
-        f"{sections.quote_claim(question, book.standings[question.page], claim, '')}"
+        f"{verdicts.quote_claim(question, book.standings[question.page], claim, '')}"
         for question, claim, _ in differences.disputed_claims(book, book.sources)
     )
 
@@ -131,7 +131,7 @@ def _not_holding(book: Book, reader: Source) -> str:
     parts = []
     for page, question in book.questions.items():
         standing = book.standing(page, reader)
-        if items := sections.objections(standing, (Outcome.HOLDS, Outcome.NOT_APPLICABLE)):
+        if items := verdicts.objections(standing, (Outcome.HOLDS, Outcome.NOT_APPLICABLE)):
             parts.append(f"**[{question.title}]({page})**{markup.block(items)}")
     return "\n\n".join(parts)
 

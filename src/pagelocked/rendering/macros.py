@@ -17,7 +17,7 @@ from pagelocked.checking.book import Book
 from pagelocked.checking.claims import EVALUATION_ERRORS
 from pagelocked.errors import PagelockedError
 from pagelocked.project import Project
-from pagelocked.rendering import markup, sections
+from pagelocked.rendering import listings, markup
 from pagelocked.rendering.pages import Pages, log
 from pagelocked.terminal import printable
 
@@ -52,7 +52,7 @@ def on_post_page_macros(env: Any) -> None:
     if not page.endswith(".md"):
         return
     try:
-        markdown = sections.note_where_blocks_ran(env.markdown, page, pages.book)
+        markdown = listings.note_where_blocks_ran(env.markdown, page, pages.book)
         markdown = pages.jinja.from_string(markdown).render(pages.names(page))
         for included in re.findall(r'--8<-- "([^":]+)', markdown):
             if not (pages.book.project.root / included).is_file():

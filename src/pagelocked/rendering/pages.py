@@ -13,14 +13,16 @@ from pagelocked.checking.figures import CONSTANTS, FUNCTIONS, OBJECTS
 from pagelocked.checking.questions import Question
 from pagelocked.errors import PagelockedError, suggest
 from pagelocked.rendering import (
+    attribution,
     chooser,
     chooser_check,
     comparisons,
     goals,
+    listings,
     machines,
     markup,
-    sections,
     snippets,
+    verdicts,
 )
 from pagelocked.rendering.evidence import Evidence
 from pagelocked.rendering.placeholder import Unmeasured
@@ -70,7 +72,7 @@ class Pages:
             return ""
         lead, first = self.lead(page), self.book.standings[page][:1]
         outvoted = [each for each in first if lead and each is not lead and not each.source.shipped]
-        return "".join([sections.byline(lead), *map(sections.reader_box, outvoted)])
+        return "".join([attribution.byline(lead), *map(attribution.reader_box, outvoted)])
 
     def _question_names(self, question: Question, lead: Standing | None) -> dict[str, Any]:
         unmeasured = dict.fromkeys([*FUNCTIONS, *OBJECTS], Unmeasured())
@@ -79,8 +81,8 @@ class Pages:
             **CONSTANTS,
             **(lead.figures.names() if lead and lead.figures else unmeasured),
             "machines": [each.figures.machine for each in standings if each.figures],
-            "claims": lambda: sections.claims(question, standings),
-            "script": lambda: sections.script(question),
+            "claims": lambda: verdicts.claims(question, standings),
+            "script": lambda: listings.script(question),
         }
 
     def _choose_lead(self, page: str) -> Standing | None:
@@ -123,7 +125,7 @@ class Pages:
     def _quote_claim(self, page: str, name: str, words: str) -> str:
         about = self._page(name)
         root = "../" * page.count("/")
-        return sections.quote(self.book.questions[about], self.book.standings[about], words, root)
+        return verdicts.quote(self.book.questions[about], self.book.standings[about], words, root)
 
     def _per_machine(self, page: str, name: str = "", *, caller: Callable[[Evidence], str]) -> str:
         about = self._page(name) if name else page
@@ -139,7 +141,7 @@ class Pages:
                 body = None
                 if source.shipped:
                     log.warning("%s: for %s, %s", page, source.path.name, error)
-            contents.append((source.label, body or sections.absence(standing)))
+            contents.append((source.label, body or attribution.absence(standing)))
         return markup.tabs(contents)
 
     def _machine_page(self, slug: str) -> str:

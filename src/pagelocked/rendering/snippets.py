@@ -2,7 +2,7 @@
 
 from pagelocked.checking.book import Book, Source
 from pagelocked.checking.snippets import Snippet
-from pagelocked.rendering import markup, sections
+from pagelocked.rendering import listings, markup
 from pagelocked.rendering.markup import text
 
 VERSIONS = ("driver", "python", "numpy", "cuda-bindings", "numba-cuda", "cupy", "torch")
@@ -51,4 +51,4 @@ def verified_on(snippet: Snippet, book: Book) -> str:
 
 def listing(snippet: Snippet) -> str:
     name = f"snippets/{snippet.file.name}"
-    return markup.block(sections.listing("python", name, snippet.fingerprint))
+    return markup.block(listings.listing("python", name, snippet.fingerprint))
