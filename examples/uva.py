@@ -1,3 +1,7 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["numba-cuda[cu13]>=0.30,<0.31", "numpy<2.5"]
+# ///
 """Can a kernel use pinned memory that was never mapped?"""
 
 import warnings
@@ -93,22 +97,16 @@ def measure() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion, cuInit
-    from numba import config
+    from cuda.bindings.driver import CUDA_VERSION, cuDriverGetVersion
 
-    try:
-        error, version = cuInit(0)[0], cuDriverGetVersion()[1]
-    except RuntimeError:
-        error, version = None, 0
-    for unusable, advice in [
-        (vars(config)["ENABLE_CUDASIM"], "The simulator is on: unset NUMBA_ENABLE_CUDASIM."),
-        (not hasattr(np, "row_stack"), "NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'."),
-        (not version, "No NVIDIA driver for CUDA 12 or later was found: install one."),
-        (version // 1000 < CUDA_VERSION // 1000, "The NVIDIA driver is too old: update it."),
-        (error, f"No usable GPU, {error!r}: check nvidia-smi and CUDA_VISIBLE_DEVICES."),
-    ]:
-        if unusable:
-            raise SystemExit(advice)
+    if cuda.config.ENABLE_CUDASIM:
+        raise SystemExit("The simulator is on: unset NUMBA_ENABLE_CUDASIM.")
+    if not hasattr(np, "row_stack"):
+        raise SystemExit("NumPy 2.5 breaks numba-cuda: pip install 'numpy<2.5'.")
+    if not cuda.is_available():
+        raise SystemExit("No NVIDIA driver or GPU: install a driver, or fix CUDA_VISIBLE_DEVICES.")
+    if cuDriverGetVersion()[1] // 1000 < CUDA_VERSION // 1000:
+        raise SystemExit("The NVIDIA driver is too old: update it, or use numba-cuda[cu12].")
     result = measure()
     for name, value in result.get("facts", result).items():
         print(f"{name}: {value}")
