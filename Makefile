@@ -1,16 +1,22 @@
 PYTHON ?= python3
 MEASURE ?= 1
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 RECORD := pagelocked-local.json
 # cu12 or cu13, to suit the driver and the GPU; empty when there is no usable GPU.
-CUDA := $(shell $(PYTHON) src/pagelocked/measuring/cuda_driver.py)
+CUDA := $(shell $(PYTHON) src/pagelocked/measuring/machine/cuda_driver.py)
 # Without a GPU the tests still compile every kernel.
 TEST_CUDA := $(or $(CUDA),cu13)
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: site test
+# The tests share one build, and a worker for each core; those on a GPU run alone.
+SITE := $(VENV)/strict-site
+PYTEST := PAGELOCKED_SITE=$(SITE) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+SLOW := tests/browser tests/test_packaging.py tests/examples/test_compilation.py
 
-site: .venv/site-$(CUDA)
+.PHONY: site test test-fast lint strict-site
+
+site: $(VENV)/site-$(CUDA)
 ifneq ($(MEASURE),0)
 	@$(BIN)/pagelocked measure --stale --out $(RECORD) || case $$? in \
 	  3) echo "Nothing was measured; going on with the shipped records." ;; \
@@ -20,20 +26,30 @@ ifneq ($(MEASURE),0)
 endif
 	@$(BIN)/pagelocked build $$(test -f $(RECORD) && echo --record $(RECORD))
 
-test: .venv/test-$(TEST_CUDA)
+test: $(VENV)/test-$(TEST_CUDA)
+	$(MAKE) --no-print-directory --jobs 2 lint strict-site
+	$(PYTEST) $(if $(CUDA),-m 'not gpu')
+	$(if $(CUDA),$(BIN)/pytest -m gpu)
+
+test-fast: strict-site
+	$(PYTEST) -m 'not gpu' $(SLOW:%=--ignore %)
+
+lint: $(VENV)/test-$(TEST_CUDA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/pytest
-	$(BIN)/mkdocs build --strict --site-dir .venv/strict-site
+
+strict-site: $(VENV)/test-$(TEST_CUDA)
+	$(BIN)/mkdocs build --strict --site-dir $(SITE)
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/site-$(CUDA): requirements.txt pyproject.toml | $(BIN)/pip
+$(VENV)/site-$(CUDA): requirements.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -r requirements.txt $(if $(CUDA),-e '.[$(CUDA)]')
 	@touch $@
 
-.venv/test-$(TEST_CUDA): requirements.txt requirements-test.txt pyproject.toml | $(BIN)/pip
+$(VENV)/test-$(TEST_CUDA): requirements.txt requirements-test.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -r requirements-test.txt -e '.[$(TEST_CUDA)]'
 	@touch $@

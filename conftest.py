@@ -2,18 +2,18 @@
 
 import functools
 import os
-import re
 
 import pytest
 
 from pagelocked.errors import CudaUnusableError
-from pagelocked.measuring.bench import Bench
+from pagelocked.measuring.running.chosen_gpu import ChosenGpu
+from pagelocked.sources.imports import imported_names
 
 
 @functools.cache
 def why_no_gpu():
     try:
-        Bench.open(0)
+        ChosenGpu.open(0)
     except CudaUnusableError as error:
         return str(error)
     return None
@@ -25,5 +25,5 @@ def pytest_runtest_setup(item):
             pytest.fail(f"This run requires a GPU. {why_no_gpu()}", pytrace=False)
         pytest.skip(why_no_gpu())
     if item.path.suffix == ".md":
-        for library in re.findall(r"^import (cupy|torch)\b", item.obj.code, re.MULTILINE):
+        for library in imported_names(item.obj.code, item.name) & {"cupy", "torch"}:
             pytest.importorskip(library)

@@ -74,6 +74,7 @@ nav:
 
 exclude_docs: |
   diagrams/
+  templates/
   __pycache__/
 watch: [examples, snippets, results]
 validation:
@@ -115,7 +116,7 @@ plugins:
         keywords: {boost: 4}
         page: {boost: 1}
   - offline
-  - macros: {modules: [pagelocked.rendering.macros], render_by_default: false}
+  - macros: {modules: [pagelocked.rendering.building.macros], render_by_default: false}
   # Its cache would outlive a change to a record.
   - mkdocs-jupyter: {include: ["notebooks/*.py"], ignore: ["*.md"], execute: true, execute_ignore: ["*/your-gpu.py"], allow_errors: false, cache: false}
   - pagelocked

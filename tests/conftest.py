@@ -1,7 +1,10 @@
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+from lab import Lab
 from support import Demo, python, require
 
 FAKE_DRIVER = r"""
@@ -30,28 +33,13 @@ def demo(tmp_path):
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
-    """The real site, in a folder that can be served as a sub-path."""
-    out = tmp_path_factory.mktemp("www") / "sub/path"
-    done = python("-m", "pagelocked", "build", "--out", out)
+    """The real site. `make test` has built it already, and names its folder."""
+    if built := os.environ.get("PAGELOCKED_SITE"):
+        return Path(built).resolve()
+    out = tmp_path_factory.mktemp("www") / "site"
+    done = python("-m", "mkdocs", "build", "--strict", "--site-dir", out)
     assert done.returncode == 0, done.stdout
     return out
-
-
-@pytest.fixture(scope="session")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    names = ("chromium", "chromium-browser", "google-chrome")
-    chromium = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser):
-    context = browser.new_context()
-    yield context.new_page()
-    context.close()
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +56,9 @@ def fake_driver(tmp_path_factory):
         "FAKE_GPUS": str(gpus),
         "FAKE_SM": str(sm),
     }
+
+
+@pytest.fixture
+def lab(demo, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return Lab(demo)

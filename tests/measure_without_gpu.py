@@ -1,24 +1,25 @@
 """`pagelocked`, with a made-up machine in place of the probe, so that the runner needs no GPU."""
 
+import json
 import os
 from pathlib import Path
 
-import msgspec
-from support import machine
-
 from pagelocked import cli
-from pagelocked.measuring import bench, runner, schedule
-from pagelocked.project import Example
+from pagelocked.measuring import runner
+from pagelocked.measuring.running import chosen_gpu, schedule
+from pagelocked.sources.scripts import Example
 
 
 def probe(env, *arguments):
     gpu = f"Made-up GPU {env.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
-    versions = {"driver": "<b>1.0"}
-    return {"count": 3, "machine": msgspec.to_builtins(machine(gpu=gpu)), "versions": versions}
+    machine = json.loads(env["FAKE_MACHINE"]) | {"gpu": gpu}
+    versions = {"driver": "<b>1.0", **dict.fromkeys(env.get("FAKE_PEERS", "").split(), "1.0")}
+    return {"count": 3, "machine": machine, "versions": versions}
 
+
+chosen_gpu._probe = probe
+runner.PROFILE = Example(Path(os.environ["FAKE_PROFILE"]))
+schedule.examples_at_once = lambda _: int(os.environ.get("FAKE_AT_ONCE", "5"))
 
 if __name__ == "__main__":
-    bench._probe = probe
-    runner.PROFILE = Example(Path(os.environ["FAKE_PROFILE"]))
-    schedule.examples_at_once = lambda _: int(os.environ.get("FAKE_AT_ONCE", "5"))
     cli.main()

@@ -1,22 +1,32 @@
 """A one-question book with made-up results, and ways to run the product on it."""
 
 import ast
+import contextlib
 import datetime
+import functools
+import io
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 from typer.testing import CliRunner
 
-from pagelocked import storage
+from pagelocked import cli
+from pagelocked.checking.book import Book
 from pagelocked.cli import app
-from pagelocked.fingerprint import fingerprint_file
-from pagelocked.record import FORMAT, Link, Machine, Measurement, Record, Run, Timing
+from pagelocked.records import storage
+from pagelocked.records.schema import FORMAT, Link, Machine, Measurement, Record, Run, Timing
+from pagelocked.rendering.building import site, strict
+from pagelocked.sources.fingerprint import fingerprint_file
+from pagelocked.sources.project import Project
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(ROOT.glob("examples/*.py"))
@@ -39,6 +49,11 @@ Mapping: {{ m.fact("mapping") }}
 {{ claims() }}
 {{ script() }}
 """
+
+
+@functools.cache
+def real_book():
+    return Book(Project(ROOT))
 
 
 def machine(**changes):
@@ -105,10 +120,41 @@ def saved(record, path):
 
 
 def pagelocked(*arguments):
-    """In this process, which is quicker. Returns what it prints, and raises its errors."""
+    """Returns what it prints, and raises its errors."""
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done.stdout
+
+
+def run_here(*arguments, cwd):
+    """As `python("-m", "pagelocked", ...)`, but in this process, where MkDocs is loaded already."""
+
+    def run_mkdocs(project, scratch, records):
+        return strict.faults_of_build(project.root, scratch / "site", records)
+
+    output = io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        mock.patch.dict(os.environ),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as stop,
+    ):
+        patch.chdir(cwd)
+        patch.setattr(sys, "argv", ["pagelocked", *map(str, arguments)])
+        patch.setattr(signal, "signal", lambda *_: None)
+        patch.setattr(site, "_run_mkdocs", run_mkdocs)
+        cli.main()
+    return subprocess.CompletedProcess(arguments, stop.value.code, output.getvalue())
+
+
+def eventually(condition):
+    return any(condition() or time.sleep(0.05) for _ in range(600))
+
+
+def function(source, name):
+    """Its code, without comments or layout."""
+    return ast.unparse(next(n for n in ast.parse(source).body if getattr(n, "name", "") == name))
 
 
 class Demo:
@@ -118,7 +164,8 @@ class Demo:
         self.shipped = root / "results/h200.json"
         for folder in ("docs/questions", "examples/cuda", "snippets", "results"):
             (root / folder).mkdir(parents=True)
-        shutil.copytree(ROOT / "docs/assets", root / "docs/assets")
+        for folder in ("docs/assets", "docs/templates"):
+            shutil.copytree(ROOT / folder, root / folder)
         config = (ROOT / "mkdocs.yml").read_text()
         before, after = config[: config.index("nav:")], config[config.index("exclude_docs:") :]
         after = re.sub(r"  - mkdocs-jupyter.*\n", "", after)  # slow to import, and no notebook here
@@ -165,11 +212,13 @@ class Demo:
         config.write_text(config.read_text().replace(f"{PAGE}]", f"{PAGE}, {SNIPPET_PAGE}]"))
         return snippet
 
-    def mkdocs(self):
-        return python("-m", "mkdocs", "build", "--strict", cwd=self.root)
+    def faults(self):
+        """Of a strict build into `site/`, in this process."""
+        with mock.patch.dict(os.environ):
+            return strict.faults_of_build(self.root, self.root / "site")
 
     def pagelocked(self, *arguments):
-        return python("-m", "pagelocked", *arguments, cwd=self.root)
+        return run_here(*arguments, cwd=self.root)
 
     def built(self, name="questions/demo.html"):
         return (self.root / "site" / name).read_text()

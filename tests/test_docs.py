@@ -1,19 +1,17 @@
 """The README and the pages: every Python block runs, and no figure is out of date."""
 
-import ast
 import io
 import re
 
 import pytest
 import typer
 from pytest_codeblocks import extract_from_buffer
-from support import ROOT
+from support import ROOT, function, real_book
 
 from pagelocked import units
-from pagelocked.checking.book import Book
+from pagelocked.choosing.predictions import Chooser
 from pagelocked.cli import app
-from pagelocked.project import Project
-from pagelocked.verifiable import GPU_BLOCK, block_id, verifiable
+from pagelocked.sources.gpu_checks import GPU_BLOCK, block_id, gpu_checks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NOT_PYTHON = {"shell", "text", "yaml", "jinja", "cpp"}
@@ -70,19 +68,19 @@ def test_records_know_the_same_gpu_blocks_as_pytest():
         if "pytest.mark.gpu" in block.marks
     }
     assert collected
-    assert collected == {name for name in verifiable(ROOT) if "::" in name}
+    assert collected == {name for name in gpu_checks(ROOT) if "::" in name}
 
 
 def headline_table():
-    book = Book(Project(ROOT))
+    book = real_book()
     rows = []
     for way, page in [("upload", "fast-upload"), ("download", "slow-download")]:
-        for standing in book.shipped_results(f"questions/{page}.md"):
-            figures = standing.figures
+        for result in book.shipped_results(f"questions/{page}.md"):
+            figures = result.figures
             for kind in ("new", "existing") if figures.fact("array bytes") == units.GiB else ():
                 series = [f"{kind}, plain: *", f"{kind}, tuned: *", f"{kind}, {way}", "pinned"]
                 rates = [figures.rate(figures.fastest(s, units.GiB), units.GiB) for s in series]
-                cells = [f"{way.capitalize()}, {kind} array", standing.source.label]
+                cells = [f"{way.capitalize()}, {kind} array", result.file.label]
                 rows.append(f"| {' | '.join([*cells, *map(units.gbps, rates)])} |")
     rows.sort(key=lambda row: ("Download" in row, "existing" in row))
     return [row.replace("\N{NO-BREAK SPACE}", " ") for row in rows]
@@ -96,9 +94,9 @@ def test_the_readme_has_the_figures_of_the_shipped_records():
 
 def test_the_readme_has_the_choosers_results():
     rows = [
-        f"| {each.source.label} | {units.percent(each.figures.chooser.median_error())} "
-        f"| {units.percent(each.figures.chooser.good_picks())} |"
-        for each in Book(Project(ROOT)).shipped_results("questions/pin-copy-or-map.md")
+        f"| {each.file.label} | {units.percent(Chooser(each.figures).median_error())} "
+        f"| {units.percent(Chooser(each.figures).good_picks())} |"
+        for each in real_book().shipped_results("questions/pin-copy-or-map.md")
     ]
     assert rows
     assert [line for line in PAGES[0].read_text().splitlines() if line.endswith("% |")] == rows
@@ -131,7 +129,3 @@ def test_the_prefetcher_to_copy_is_the_one_measured():
     page = (ROOT / "docs/questions/gpu-waits-for-data.md").read_text()
     script = (ROOT / "examples/gpu_waits_for_data.py").read_text()
     assert function(GPU_BLOCK.search(page)["code"], "prefetch") == function(script, "prefetch")
-
-
-def function(source, name):
-    return ast.unparse(next(n for n in ast.parse(source).body if getattr(n, "name", "") == name))

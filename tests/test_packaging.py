@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import venv
 from importlib.metadata import metadata
 
 import pytest
@@ -16,33 +15,44 @@ def run(*command, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("venv")
-    venv.create(folder, with_pip=True)
-    return folder / "bin"
+def uv(*arguments, cwd):
+    """It installs in a tenth of pip's time."""
+    run(sys.executable, "-m", "uv", *arguments, "--python", sys.executable, cwd=cwd)
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_a_plain_install_builds_the_site_from_any_folder(way, programs, tmp_path):
-    if way == "wheel":
-        run(programs / "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
-        (source,) = tmp_path.glob("*.whl")
-    elif (ROOT / ".git").exists():
-        source = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("this is not a git checkout")
-    run(programs / "pip", "uninstall", "--yes", "pagelocked", cwd=tmp_path)
-    run(programs / "pip", "install", source, cwd=tmp_path)
-    (installed,) = programs.parent.glob("lib/*/site-packages/pagelocked")
-    before = sorted(installed.rglob("*"))
+def files_in(folder):
+    return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+
+def test_a_plain_install_builds_the_site_from_any_folder(tmp_path):
+    uv("build", "--wheel", ROOT, "--out-dir", ".", cwd=tmp_path)
+    uv("venv", "env", cwd=tmp_path)
+    programs, (wheel,) = tmp_path / "env/bin", tmp_path.glob("*.whl")
+    run(
+        sys.executable, "-m", "uv", "pip", "install", wheel, "-p", programs / "python", cwd=tmp_path
+    )
+    (installed,) = tmp_path.glob("env/lib/*/site-packages/pagelocked")
+    before = files_in(installed)
     run(programs / "pagelocked", "build", cwd=tmp_path)
     assert "H200" in (tmp_path / "site/questions/uva.html").read_text()
-    assert sorted(installed.rglob("*")) == before
+    assert [path for path in files_in(installed) if "__pycache__" not in path.parts] == before
+    assert not list(installed.glob("book/**/__pycache__"))
     assert "verified on H100" in (tmp_path / "site/snippets/transfer.html").read_text()
     find = "import importlib.util as u; assert u.find_spec('pagelocked.snippets.transfer')"
     run(programs / "python", "-c", find, cwd=tmp_path)
     assert not (installed.parent / "numba").exists()
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_an_install_from_git_has_every_file_of_the_package_and_of_the_book(tmp_path):
+    uv("pip", "install", "--no-deps", "--target", ".", f"git+{ROOT.as_uri()}", cwd=tmp_path)
+    parts = ["src/pagelocked", "docs", "examples", "snippets", "results", "mkdocs.yml"]
+    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", *parts]
+    committed = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
+    places = [name[4:] if name[:4] == "src/" else f"pagelocked/book/{name}" for name in committed]
+    assert len(places) > 200
+    assert [name for name in places if not (tmp_path / name).is_file()] == []
+    assert (tmp_path / "bin/pagelocked").is_file()
 
 
 def test_the_runner_imports_neither_mkdocs_nor_cuda():

@@ -1,8 +1,9 @@
+import re
 import shutil
 import subprocess
 
 import yaml
-from support import ROOT, require
+from support import ROOT, real_book, require
 
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
 
@@ -27,3 +28,13 @@ def test_only_main_can_reach_the_gpu_runner():
         assert triggers.keys() == {"push", "schedule", "workflow_dispatch"}
         assert job["if"].startswith("github.ref == 'refs/heads/main' && ")
         assert "||" not in job["if"]
+
+
+def test_the_gpu_runner_installs_the_peers_that_the_shipped_records_had():
+    assert "-r requirements-peers.txt" in (ROOT / ".github/workflows/site.yml").read_text()
+    pins = dict(
+        re.findall(r"(?m)^([a-z]+)\S*==(\S+)", (ROOT / "requirements-peers.txt").read_text())
+    )
+    examples = [question.example for question in real_book().questions.values()]
+    assert pins.keys() == {peer for example in examples for peer in example.declared.peers}
+    assert pins.items() <= real_book().shipped[0].record.profile.versions.items()

@@ -25,7 +25,7 @@ jobs:
       - name: Install, with the libraries that the snippets are compared with
         run: |
           python3 -m venv .venv
-          .venv/bin/pip install -r requirements.txt -e '.[cu13]' cupy-cuda13x torch 'jax[cuda13]'
+          .venv/bin/pip install -r requirements.txt -r requirements-peers.txt -e '.[cu13]'
       - run: .venv/bin/pagelocked measure --tests --label "GPU runner" --out pagelocked-runner.json
       - run: .venv/bin/pagelocked check pagelocked-runner.json
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0

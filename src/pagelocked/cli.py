@@ -9,8 +9,8 @@ import typer
 from typer import Argument, Option
 
 from pagelocked import terminal
-from pagelocked.errors import PagelockedError
-from pagelocked.project import Project
+from pagelocked.errors import CudaUnusableError, PagelockedError
+from pagelocked.sources.project import Project
 
 app = typer.Typer(
     help="CUDA host memory, one measured answer at a time.",
@@ -38,9 +38,17 @@ def doctor(
     ] = None,
 ) -> None:
     """Say whether this machine's copies are as fast as they should be, and what to fix."""
-    from pagelocked.diagnosing.doctor import report
+    from pagelocked.diagnosing.doctor import explain, report
+    from pagelocked.measuring.runner import measure_short_profile
+    from pagelocked.records import storage
 
-    report(Project.find(), file, device, out, as_json)
+    if file and (device or out):
+        raise PagelockedError("--device and --out are for measuring: leave them out with a file.")
+    try:
+        record = storage.load(file) if file else measure_short_profile(device, out)
+    except CudaUnusableError as error:
+        raise explain(error, as_json) from error
+    report(Project.find(), record, file, as_json)
 
 
 @app.command()
@@ -59,9 +67,7 @@ def measure(
         bool, Option("--tests", help="Run a checkout's GPU tests and code blocks too.")
     ] = False,
     device: Device = 0,
-    label: Annotated[
-        str | None, Option(metavar="TEXT", help="The machine's name on the site.")
-    ] = None,
+    label: Annotated[str, Option(metavar="TEXT", help="The machine's name on the site.")] = "",
     timeout: Annotated[
         float, Option(metavar="SECONDS", min=0.1, help="Limit for each process.")
     ] = 300,
@@ -69,8 +75,7 @@ def measure(
     """Run the examples on this machine's GPU, and write a record."""
     from pagelocked.measuring import runner
 
-    request = runner.Request(names or [], out, stale, tests, device, label, timeout)
-    if not runner.measure(Project.find(), request):
+    if not runner.measure(Project.find(), names or [], out, stale, tests, device, label, timeout):
         raise typer.Exit(1)
 
 
@@ -111,7 +116,7 @@ def build(
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the site.")] = Path("site"),
 ) -> None:
     """Build the site, which opens from disk."""
-    from pagelocked.rendering import site
+    from pagelocked.rendering.building import site
 
     site.build(Project.find(), records or [], out)
     terminal.say(f"Built {(out / 'index.html').resolve().as_uri()}")
@@ -123,9 +128,9 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="Port; 0 picks a free one.")] = 8000,
 ) -> None:
     """Build the site, and serve it on the loopback address."""
-    from pagelocked.rendering import server
+    from pagelocked.rendering.building import site
 
-    server.serve(Project.find(), records or [], port)
+    site.serve(Project.find(), records or [], port)
 
 
 def main() -> None:
@@ -138,6 +143,10 @@ def main() -> None:
     except PagelockedError as error:
         terminal.complain(str(error))
         sys.exit(error.exit_code)
+    except SystemExit as stop:
+        if isinstance(stop.code, int) and stop.code > 128:
+            terminal.complain("Interrupted.")
+        raise
     except OSError as error:
         terminal.complain(f"{error.filename or 'pagelocked'}: {error.strerror or error}.")
         sys.exit(1)

@@ -5,7 +5,12 @@ from collections.abc import Iterable
 
 
 class PagelockedError(Exception):
+    """Its arguments are sentences: the cause first, then any advice."""
+
     exit_code = 1
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class CudaUnusableError(PagelockedError):

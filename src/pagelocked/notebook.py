@@ -9,12 +9,18 @@ from pathlib import Path
 from IPython.display import HTML
 
 from pagelocked import units
-from pagelocked.checking.book import load_sources
-from pagelocked.checking.figures import Figures
+from pagelocked.choosing.predictions import Chooser
 from pagelocked.errors import MissingNumberError
-from pagelocked.project import Project
-from pagelocked.rendering import charts, evidence, markup
-from pagelocked.rendering.notebooks import RECORDS_VARIABLE
+from pagelocked.records.figures import Figures
+from pagelocked.records.files import load_files
+from pagelocked.rendering.building.notebooks import RECORDS_VARIABLE
+from pagelocked.rendering.evidence import charts, markup
+from pagelocked.rendering.evidence.figures import ceiling_of, scale
+from pagelocked.sources.project import Project
+
+
+class Profile(Figures):
+    chooser = property(Chooser)
 
 
 def profiles(*files: str | Path, having: Sequence[str] = ()) -> dict[str, Figures]:
@@ -23,8 +29,8 @@ def profiles(*files: str | Path, having: Sequence[str] = ()) -> dict[str, Figure
     shipped = building.get("shipped") or Project.find().shipped_records()
     given = [*files, *building.get("given", [])]
     found = {}
-    for source in load_sources([*map(Path, shipped)], [*map(Path, given)]):
-        profile = Figures.of(source.record)
+    for source in load_files([*map(Path, shipped)], [*map(Path, given)]):
+        profile = Profile.of(source.record)
         with suppress(MissingNumberError):
             rates = [[profile.rate(name, x) for x in profile.xs(name)] for name in having]
             if profile.runs and all(len(each) > 1 for each in rates):
@@ -44,8 +50,8 @@ def speed_chart(
         name: [charts.Point(size, rate, rate, rate) for size, rate in series.items()]
         for name, series in speeds.items()
     }
-    scales = charts.Scale("Size", units.size), evidence.scale("rate", log=False)
-    chart = charts.lines(points, *scales, evidence.ceiling_of(profile))
+    scales = charts.Scale("Size", units.size), scale("rate", log=False)
+    chart = charts.lines(points, *scales, ceiling_of(profile))
     sizes = sorted({size for series in speeds.values() for size in series})
     rows = (
         [units.size(size), *(units.gbps(s[size]) if size in s else "" for s in speeds.values())]

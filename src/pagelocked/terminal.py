@@ -1,6 +1,10 @@
 """Printing. Text may come from a record, so it is never read as markup or as control codes."""
 
+import shlex
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -46,3 +50,20 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def complain(message: str) -> None:
     stderr.print(_text(message, "red", stderr))
+
+
+def command(*arguments: str) -> str:
+    """A command of ours, quoted, to run as it is typed: a clone's is not on the PATH."""
+    program, found = Path(sys.executable).with_name("pagelocked"), shutil.which("pagelocked")
+    if found and program.exists() and program.samefile(found):
+        return f"`{shlex.join(['pagelocked', *arguments])}`"
+    return python_command("pagelocked", *arguments)
+
+
+def python_command(module: str, *arguments: str) -> str:
+    return f"`{shlex.join([short_path(Path(sys.executable)), '-m', module, *arguments])}`"
+
+
+def short_path(path: Path) -> str:
+    inside = path.is_relative_to(Path.cwd()) and path.parent != Path.cwd()
+    return str(path.relative_to(Path.cwd()) if inside else path)

@@ -3,14 +3,12 @@
 import math
 from fractions import Fraction
 
-from pagelocked.errors import PagelockedError
-
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
 
 def number(value: float, digits: int = 2) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise PagelockedError(f"{value!r} is not a finite number")
+        raise ValueError(f"{value!r} is not a finite number")
     rounded = float(f"{value:.{digits}g}")
     decimals = digits - 1 - math.floor(math.log10(abs(rounded))) if rounded else 0
     return f"{rounded or 0:,.{max(0, decimals)}f}"

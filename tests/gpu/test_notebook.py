@@ -8,7 +8,8 @@ import pytest
 
 pytestmark = pytest.mark.gpu
 
-NOTEBOOK = Path(__file__).parents[2] / "docs/notebooks/your-gpu.py"
+RUNS = "docs/notebooks/your-gpu.py"
+NOTEBOOK = Path(__file__).parents[2] / RUNS
 
 
 def test_every_cell_runs_and_gives_its_results(capsys, monkeypatch):

@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 from numba import cuda
 
-from pagelocked.project import Example
+from pagelocked.sources.scripts import Example
 
 pytestmark = pytest.mark.gpu
 
 ROOT = Path(__file__).parents[2]
-SCRIPTS = sorted(ROOT.glob("examples/*.py"))
+RUNS = "examples/*.py"
+SCRIPTS = sorted(ROOT.glob(RUNS))
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 
 

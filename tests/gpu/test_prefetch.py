@@ -8,7 +8,8 @@ import pytest
 
 pytestmark = pytest.mark.gpu
 
-SCRIPT = Path(__file__).parents[2] / "examples/gpu_waits_for_data.py"
+RUNS = "examples/gpu_waits_for_data.py"
+SCRIPT = Path(__file__).parents[2] / RUNS
 
 
 @pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "pageable"])

@@ -1,1 +1,1 @@
-"""From records to verdicts on what the pages claim. Imports neither numba nor MkDocs."""
+"""What the records say of the pages' claims, and what is stale."""

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from pagelocked.checking.book import Book, Source, Standing, State
+from pagelocked import terminal
+from pagelocked.checking.book import Book, MachineResult, State
 from pagelocked.checking.claims import Outcome, misspellings
-from pagelocked.checking.questions import Question
-from pagelocked.project import PROFILE
-from pagelocked.verifiable import owner, unverified
+from pagelocked.records.files import RecordFile
+from pagelocked.sources.gpu_checks import owner, unverified
+from pagelocked.sources.pages import Question
+from pagelocked.sources.scripts import PROFILE
 
 
 class Severity(Enum):
@@ -27,32 +29,69 @@ class Finding:
         return f"{self.where}: {self.message}"
 
 
+_WORDING = {
+    Outcome.DIFFERS: (Severity.ERROR, "is false"),
+    Outcome.BROKEN: (Severity.ERROR, "cannot be checked"),
+    Outcome.INCONCLUSIVE: (Severity.NOTE, "is inconclusive"),
+}
+
+
 def audit_pages(book: Book) -> Iterator[Finding]:
     """Does every page rest on the shipped records?"""
-    for question in book.questions.values():
-        for message in _page_faults(question, book.shipped_results(question.page)):
-            yield Finding(Severity.ERROR, question.page, message)
-    shipped = [source.record for source in book.sources if source.shipped]
-    for snippet in book.snippets.values():
-        if not snippet.unmeasured and not any(map(snippet.is_verified, shipped)):
-            message = (
-                f"no shipped record has verified snippets/{snippet.file.name} as it stands. On a "
-                "GPU, run `pagelocked measure --stale --tests --out results/<machine>.json`, or "
-                "mark the page `status: unmeasured`."
-            )
-            yield Finding(Severity.ERROR, snippet.page, message)
+
+    def lacking(page: str, what: str, *arguments: str) -> Finding:
+        advice = _advice(book, next(iter(book.shipped), None), *arguments)
+        message = f"no shipped record has {what}. {advice} Or mark the page `status: unmeasured`."
+        return Finding(Severity.ERROR, page, message)
+
+    for page, question in book.questions.items():
+        if not question.unmeasured and not book.shipped_results(page):
+            yield lacking(page, "a current result", question.example.name)
+        yield from (Finding(Severity.ERROR, page, fault) for fault in _claim_faults(book, page))
+    for page, snippet in book.snippets.items():
+        if not snippet.unmeasured and not any(snippet.is_verified(f.record) for f in book.shipped):
+            what = f"verified snippets/{snippet.file.name} as it stands"
+            yield lacking(page, what, "--stale", "--tests")
 
 
-def _page_faults(question: Question, results: list[Standing]) -> Iterator[str]:
-    if not results and not question.unmeasured:
-        yield (
-            f"no shipped record has a current result. On a GPU, run `pagelocked measure "
-            f"{question.example.name} --out results/<machine>.json`, or mark the page "
-            "`status: unmeasured`."
-        )
+def audit_record(book: Book, file: RecordFile) -> Iterator[Finding]:
+    """What does this record contradict, and what does it lack?"""
+    advice = _advice(book, file, "--stale")
+    for page, question in book.questions.items():
+        for severity, message in _result_faults(question, book.result(page, file), advice):
+            yield Finding(severity, page, message)
+
+    profile = file.record.profile
+    if profile and profile.failure:
+        yield Finding(Severity.ERROR, file.name, f"the profile failed: {profile.failure}")
+    elif not profile or not PROFILE.is_current(profile):
+        state = "not today's full one" if profile else "not measured"
+        yield Finding(Severity.OUTDATED, file.name, f"the profile is {state}. {advice}")
+
+    advice = _advice(book, file, "--stale", "--tests")
+    faults = list(_test_faults(book, file, advice))
+    if faults and not (file.shipped or file.record.tests):  # a reader's usual record
+        message = f"no GPU test or code block was run. {advice}"
+        faults = [Finding(Severity.OUTDATED, file.name, message)]
+    yield from faults
+
+
+def _advice(book: Book, file: RecordFile | None, *arguments: str) -> str:
+    """The command that measures into that record, or into a first shipped one."""
+    if "--tests" in arguments and not book.project.has_tests:
+        return "Only a checkout has the tests."
+    if file and not file.path.is_file():
+        return "To bring it up to date, save it as a file first."
+    path = file.path if file else book.project.root / "results/my-gpu.json"
+    command = terminal.command("measure", *arguments, "--out", terminal.short_path(path))
+    return f"On {file.label if file else 'a GPU'}, run {command}."
+
+
+def _claim_faults(book: Book, page: str) -> Iterator[str]:
+    results = book.shipped_results(page)
     figures = [each.figures for each in results if each.figures]
     recorded = {name for each in figures for name in each.known() | each.twin.known()}
-    for claim in question.claims:
+    for claim in book.claims[page]:
         backed = bool(results) and not claim.documented
         for fault in misspellings(claim, recorded if backed else None):
             yield f'in the claim "{claim.says}", {fault}'
@@ -64,61 +103,32 @@ def _page_faults(question: Question, results: list[Standing]) -> Iterator[str]:
             )
 
 
-def audit_record(book: Book, source: Source) -> Iterator[Finding]:
-    """What does this record contradict, and what does it lack?"""
-    for page, question in book.questions.items():
-        for severity, message in _standing_faults(question, book.standing(page, source)):
-            yield Finding(severity, page, message)
-
-    profile, name = source.record.profile, source.path.name
-    if profile is None:
-        yield Finding(Severity.OUTDATED, name, "the profile is not measured.")
-    elif profile.failure:
-        yield Finding(Severity.ERROR, name, f"the profile failed: {profile.failure}")
-    elif not PROFILE.is_current(profile):
-        message = "the profile is not today's full one: run `pagelocked measure --stale`."
-        yield Finding(Severity.OUTDATED, name, message)
-    faults = list(_test_faults(book, source))
-    if faults and not (source.shipped or source.record.tests):  # a reader's usual record
-        message = "no GPU test or code block was run. In a checkout, `measure --tests` runs them."
-        faults = [Finding(Severity.OUTDATED, name, message)]
-    yield from faults
+def _test_faults(book: Book, file: RecordFile, advice: str) -> Iterator[Finding]:
+    for page, snippet in book.snippets.items():
+        if snippet.unmeasured:
+            yield Finding(Severity.OUTDATED, page, "the snippet is marked `status: unmeasured`.")
+        elif not snippet.is_verified(file.record):
+            yield Finding(Severity.OUTDATED, page, f"not verified in {file.name}. {advice}")
+    for test_id, test in file.record.tests.items():
+        if test.outcome == "failed" and test.fingerprint == book.gpu_checks.get(owner(test_id)):
+            yield Finding(Severity.ERROR, test_id, f"failed in {file.name}: {test.reason}")
+    for test_id in unverified(book.gpu_checks, file.record):
+        yield Finding(Severity.OUTDATED, test_id, f"has not passed in {file.name}. {advice}")
 
 
-def _test_faults(book: Book, source: Source) -> Iterator[Finding]:
-    name = source.path.name
-    for snippet in book.snippets.values():
-        if not snippet.is_verified(source.record):
-            why = "marked `status: unmeasured`" if snippet.unmeasured else f"not verified in {name}"
-            yield Finding(Severity.OUTDATED, snippet.page, f"the snippet is {why}.")
-    current = book.verifiable
-    for test_id, test in source.record.tests.items():
-        if test.outcome == "failed" and test.fingerprint == current.get(owner(test_id)):
-            yield Finding(Severity.ERROR, test_id, f"failed in {name}: {test.reason}")
-    for test_id in unverified(current, source.record):
-        message = f"has not passed in {name}: run `pagelocked measure --stale --tests`."
-        yield Finding(Severity.OUTDATED, test_id, message)
-
-
-def _standing_faults(question: Question, standing: Standing) -> Iterator[tuple[Severity, str]]:
-    name, result = standing.source.path.name, standing.result
+def _result_faults(
+    question: Question, result: MachineResult, advice: str
+) -> Iterator[tuple[Severity, str]]:
+    name, measured = result.file.name, result.measurement
     if question.unmeasured:
         yield Severity.OUTDATED, "the page is marked `status: unmeasured`."
-    elif standing.state in (State.MISSING, State.STALE):
-        yield (
-            Severity.OUTDATED,
-            f"{standing.state.value} in {name}: run `pagelocked measure --stale`.",
-        )
-    elif result and result.failure:
-        yield Severity.ERROR, f"the example failed in {name}: {result.failure}"
-    elif result and result.twin and result.twin.outcome == "not applicable" and standing.figures:
-        yield Severity.OUTDATED, f"the C++ twin is not measured in {name}: {result.twin.reason}"
-    wording = {
-        Outcome.DIFFERS: (Severity.ERROR, "is false"),
-        Outcome.BROKEN: (Severity.ERROR, "cannot be checked"),
-        Outcome.INCONCLUSIVE: (Severity.NOTE, "is inconclusive"),
-    }
-    for claim, verdict in standing.verdicts.items():
-        if verdict.outcome in wording:
-            severity, words = wording[verdict.outcome]
+    elif result.state in (State.MISSING, State.STALE):
+        yield Severity.OUTDATED, f"{result.state.value} in {name}. {advice}"
+    elif measured and measured.failure:
+        yield Severity.ERROR, f"the example failed in {name}: {measured.failure}"
+    elif measured and measured.twin and measured.twin.outcome != "measured" and result.figures:
+        yield Severity.OUTDATED, f"the C++ twin is not measured in {name}: {measured.twin.reason}"
+    for claim, verdict in result.verdicts.items():
+        if verdict.outcome in _WORDING:
+            severity, words = _WORDING[verdict.outcome]
             yield severity, f'the claim "{claim.says}" {words} in {name} ({verdict.detail})'

@@ -1,32 +1,19 @@
 """The questions together with the records: where each page stands on each machine."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from itertools import count
 from pathlib import Path
 
-from pagelocked import storage
-from pagelocked.checking.claims import Claim, Verdict, judge
-from pagelocked.checking.figures import Figures
-from pagelocked.checking.questions import Question, load_questions
-from pagelocked.checking.snippets import load_snippets
-from pagelocked.project import Project
-from pagelocked.record import Measurement, Record
-from pagelocked.terminal import printable
-from pagelocked.verifiable import verifiable
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """A record, with a label and a page name that no other record in the book has."""
-
-    path: Path
-    record: Record
-    shipped: bool
-    label: str
-    slug: str
+from pagelocked.checking.claims import Claim, Verdict, judge, read_claims
+from pagelocked.errors import PagelockedError
+from pagelocked.records.figures import Figures
+from pagelocked.records.files import RecordFile, load_files
+from pagelocked.records.schema import Measurement
+from pagelocked.records.storage import BadRecordError
+from pagelocked.sources.gpu_checks import gpu_checks
+from pagelocked.sources.pages import Question, load_questions, load_snippets
+from pagelocked.sources.project import Project, page_of
 
 
 class State(Enum):
@@ -38,12 +25,14 @@ class State(Enum):
 
 
 @dataclass(frozen=True)
-class Standing:
-    source: Source
+class MachineResult:
+    """One question on one machine."""
+
+    file: RecordFile
     state: State
-    result: Measurement | None
-    figures: Figures | None  # only when current: a stale number is never shown
-    verdicts: dict[Claim, Verdict]
+    measurement: Measurement | None = None
+    figures: Figures | None = None  # only when current: a stale number is never shown
+    verdicts: dict[Claim, Verdict] = field(default_factory=dict)
 
 
 class Book:
@@ -52,49 +41,34 @@ class Book:
     ) -> None:
         self.project = project
         self.questions = load_questions(project)
+        self.claims = {page: read_claims(question) for page, question in self.questions.items()}
         self.snippets = load_snippets(project)
-        self.verifiable = verifiable(project.root)
-        self.sources = load_sources(project.shipped_records() if with_shipped else [], given)
-        self.standings = {
-            page: [_stand(question, source) for source in self.sources]
+        self.gpu_checks = gpu_checks(project.root)
+        try:
+            self.record_files = load_files(project.shipped_records() if with_shipped else [], given)
+        except BadRecordError as error:
+            page = [f"It is the result for {page_of(error.example)}."] if error.example else []
+            raise PagelockedError(*error.args, *page) from error
+        self.shipped = [file for file in self.record_files if file.shipped]
+        self.results = {
+            page: [self._judge(question, file) for file in self.record_files]
             for page, question in self.questions.items()
         }
 
-    def standing(self, page: str, source: Source) -> Standing:
-        return self.standings[page][self.sources.index(source)]
+    def result(self, page: str, file: RecordFile) -> MachineResult:
+        return self.results[page][self.record_files.index(file)]
 
-    def shipped_results(self, page: str) -> list[Standing]:
-        return [each for each in self.standings[page] if each.source.shipped and each.figures]
+    def shipped_results(self, page: str) -> list[MachineResult]:
+        return [each for each in self.results[page] if each.file.shipped and each.figures]
 
-
-def load_sources(shipped: Sequence[Path], given: Sequence[Path]) -> list[Source]:
-    """Given records come first, but shipped ones pick their names first and so keep their URLs."""
-    sources: dict[Path, Source] = {}
-    for path in [*shipped, *given]:
-        if path.resolve() in sources:
-            continue
-        record, is_shipped = storage.load(path), path in shipped
-        label = printable(record.machine.label).strip()[:60].strip() or "Unnamed"
-        slug = "-".join(re.findall(r"[a-z0-9]+", (path.stem if is_shipped else label).lower()))
-        label = _unique(label, "{} ({})", {source.label for source in sources.values()})
-        slug = _unique(slug or "machine", "{}-{}", {source.slug for source in sources.values()})
-        sources[path.resolve()] = Source(path, record, is_shipped, label, slug)
-    return [sources[path] for path in dict.fromkeys(path.resolve() for path in [*given, *shipped])]
-
-
-def _unique(name: str, numbered: str, taken: set[str]) -> str:
-    names = (numbered.format(name, n) if n > 1 else name for n in count(1))
-    return next(each for each in names if each not in taken)
-
-
-def _stand(question: Question, source: Source) -> Standing:
-    result = source.record.examples.get(question.example.name)
-    if result is None or question.unmeasured:
-        return Standing(source, State.MISSING, None, None, {})
-    if not question.example.is_current(result):
-        return Standing(source, State.STALE, None, None, {})
-    if result.outcome != "measured":
-        return Standing(source, State(result.outcome), result, None, {})
-    figures = Figures.of(source.record, question.example.name)
-    verdicts = {claim: judge(claim, figures) for claim in question.claims}
-    return Standing(source, State.CURRENT, result, figures, verdicts)
+    def _judge(self, question: Question, file: RecordFile) -> MachineResult:
+        measurement = file.record.examples.get(question.example.name)
+        if measurement is None or question.unmeasured:
+            return MachineResult(file, State.MISSING)
+        if not question.example.is_current(measurement):
+            return MachineResult(file, State.STALE)
+        if measurement.outcome != "measured":
+            return MachineResult(file, State(measurement.outcome), measurement)
+        figures = Figures.of(file.record, question.example.name)
+        verdicts = {claim: judge(claim, figures) for claim in self.claims[question.page]}
+        return MachineResult(file, State.CURRENT, measurement, figures, verdicts)

@@ -5,18 +5,23 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from jinja2 import StrictUndefined, TemplateError, Undefined, nodes
 from jinja2.environment import TemplateExpression
 from jinja2.sandbox import SandboxedEnvironment
 
-from pagelocked.checking.figures import CONSTANTS, FUNCTIONS, OBJECTS, Figures, Readings
-from pagelocked.checking.predictions import CHOOSER_FUNCTIONS
+from pagelocked import units
+from pagelocked.choosing.predictions import CHOOSER_FUNCTIONS, Chooser
 from pagelocked.errors import NotRunError, PagelockedError, suggest
-from pagelocked.record import Link, Machine
+from pagelocked.records.figures import Figures, Readings
+from pagelocked.records.schema import Link, Machine
+from pagelocked.sources.pages import Question
 
+FUNCTIONS = ("rate", "seconds", "xs", "fact", "has", "fastest", "speedup", "least_speedup")
+NAMES = (*FUNCTIONS, "machine", "twin", "chooser")
+CONSTANTS = {"KiB": units.KiB, "MiB": units.MiB, "GiB": units.GiB}
 _JINJA = SandboxedEnvironment(undefined=StrictUndefined)
 _ATTRIBUTES = {
     "machine": Machine.__struct_fields__,
@@ -49,6 +54,20 @@ class Verdict:
     detail: str = ""
 
 
+def read_claims(question: Question) -> list[Claim]:
+    shape: Any = Annotated[list[Claim], msgspec.Meta(min_length=1)]
+    try:
+        return list(msgspec.convert(question.front.claims, shape))
+    except msgspec.ValidationError as error:
+        raise PagelockedError(f"{question.page}, `claims` in the front matter: {error}") from error
+
+
+def names_in(figures: Figures) -> dict[str, Any]:
+    """Everything that an expression can name."""
+    own = {name: getattr(figures, name) for name in NAMES if name != "chooser"}
+    return own | CONSTANTS | {"chooser": Chooser(figures)}
+
+
 def judge(claim: Claim, figures: Figures) -> Verdict:
     """Each process votes. Timings may split the vote; a fact that fails once has failed."""
     try:
@@ -71,7 +90,8 @@ def judge(claim: Claim, figures: Figures) -> Verdict:
     except NotRunError:
         return Verdict(Outcome.NOT_APPLICABLE)
     except EVALUATION_ERRORS as error:
-        return Verdict(Outcome.BROKEN, str(error))
+        cause = error.args[0].rstrip(".") if isinstance(error, PagelockedError) else str(error)
+        return Verdict(Outcome.BROKEN, cause)  # a hint at a misspelling is for `misspellings`
 
 
 def misspellings(claim: Claim, recorded: set[str] | None) -> Iterator[str]:
@@ -79,7 +99,7 @@ def misspellings(claim: Claim, recorded: set[str] | None) -> Iterator[str]:
 
     `recorded` is the facts and series that exist, or None where that is not known.
     """
-    known = {*FUNCTIONS, *CONSTANTS, *OBJECTS}
+    known = {*NAMES, *CONSTANTS}
     for expression in (claim.when, claim.check):
         try:
             _compile(expression)
@@ -116,7 +136,7 @@ def _compile(expression: str) -> TemplateExpression:
 
 
 def _evaluate(expression: str, figures: Figures) -> bool:
-    value = _compile(expression)(**figures.names())
+    value = _compile(expression)(**names_in(figures))
     if isinstance(value, Undefined):
         bool(value)  # raises, and names what is undefined
     if not isinstance(value, bool):

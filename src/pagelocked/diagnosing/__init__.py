@@ -1,1 +1,1 @@
-"""`doctor` and `compare`: what records say about machines. Imports neither numba nor MkDocs."""
+"""`doctor` and `compare`: what records say about machines."""

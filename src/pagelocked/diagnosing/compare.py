@@ -5,16 +5,17 @@ from pathlib import Path
 
 from pagelocked import terminal
 from pagelocked.checking.book import Book
-from pagelocked.diagnosing import description, differences
-from pagelocked.diagnosing.differences import NO_EXAMPLE, Spans
-from pagelocked.project import Project
-from pagelocked.record import Record
+from pagelocked.diagnosing import differences
+from pagelocked.diagnosing.differences import THE_PROFILE, Times
+from pagelocked.records import description
+from pagelocked.records.schema import Record
+from pagelocked.sources.project import Project
 
 
 def report(project: Project, first: Path, second: Path, everything: bool) -> None:
     book = Book(project, [first, second], with_shipped=False)
-    sources = book.sources[0], book.sources[-1]
-    a, b = (source.record for source in sources)
+    files = book.record_files[0], book.record_files[-1]
+    a, b = (file.record for file in files)
     terminal.say(f"A: {first} ({a.machine.label})")
     terminal.say(f"B: {second} ({b.machine.label})")
 
@@ -26,19 +27,17 @@ def report(project: Project, first: Path, second: Path, everything: bool) -> Non
     shared = differences.facts(a).keys() & differences.facts(b).keys()
     _section("Facts", ["Script", "Fact", "A", "B"], rows, bool(shared))
     rows = [
-        [question.example.name, claim.says, *(outcomes[source].value for source in sources)]
-        for question, claim, outcomes in differences.disputed_claims(book, sources)
+        [question.example.name, claim.says, *(outcomes[file].value for file in files)]
+        for question, claim, outcomes in differences.disputed_claims(book, files)
     ]
-    judged = (
-        all(book.standing(page, each).verdicts for each in sources) for page in book.questions
-    )
+    judged = (all(book.result(page, each).verdicts for each in files) for page in book.questions)
     _section("Claims", ["Script", "Claim", "A", "B"], rows, any(judged))
     for line in [*_failures("A", a), *_failures("B", b)]:
         terminal.say(line, "red")
 
 
 def _failures(side: str, record: Record) -> list[str]:
-    results = [(NO_EXAMPLE, record.profile), *sorted(record.examples.items())]
+    results = [(THE_PROFILE, record.profile), *sorted(record.examples.items())]
     return [
         f"Failed in {side}, {_name(name)}: {result.failure}"
         for name, result in results
@@ -47,7 +46,7 @@ def _failures(side: str, record: Record) -> list[str]:
 
 
 def _timings(a: Record, b: Record, everything: bool) -> None:
-    before, after = differences.spans(a), differences.spans(b)
+    before, after = differences.times_in(a), differences.times_in(b)
     shared = Counter(work.example for work in before.keys() & after.keys())
     changes = differences.beyond_all(after, [before])
     groups = differences.by_example(changes)
@@ -55,8 +54,7 @@ def _timings(a: Record, b: Record, everything: bool) -> None:
         [
             "" if index else f"{_name(name)} ({len(group)} of {shared[name]})",
             change.work.title,
-            change.figure(change.before),
-            change.figure(change.after),
+            *change.figures,
             change.words,
         ]
         for name, group in sorted(groups.items())
@@ -72,11 +70,11 @@ def _timings(a: Record, b: Record, everything: bool) -> None:
         terminal.say(f"Not compared, since only one record has them: {unmatched} more timings.")
 
 
-def _not_compared(a: Record, b: Record, before: Spans, after: Spans) -> dict[str, list[str]]:
+def _not_compared(a: Record, b: Record, before: Times, after: Times) -> dict[str, list[str]]:
     timed = {work.example for work in [*before, *after]}
     shared = {work.example for work in before.keys() & after.keys()}
     reasons: dict[str, list[str]] = {}
-    for name in sorted({NO_EXAMPLE, *a.examples, *b.examples} - shared):
+    for name in sorted({THE_PROFILE, *a.examples, *b.examples} - shared):
         both = [record.examples.get(name) if name else record.profile for record in (a, b)]
         codes = [each.fingerprint if each and each.outcome == "measured" else None for each in both]
         if codes.count(None) == 1:
@@ -92,7 +90,7 @@ def _not_compared(a: Record, b: Record, before: Spans, after: Spans) -> dict[str
 
 
 def _name(example: str) -> str:
-    return "profile" if example == NO_EXAMPLE else example
+    return "profile" if example == THE_PROFILE else example
 
 
 def _section(title: str, headings: list[str], rows: list[list[str]], compared: bool = True) -> None:

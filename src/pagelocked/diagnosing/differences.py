@@ -9,19 +9,20 @@ from statistics import median
 from typing import NamedTuple
 
 from pagelocked import units
-from pagelocked.checking.book import Book, Source
+from pagelocked.checking.book import Book
 from pagelocked.checking.claims import Claim, Outcome
-from pagelocked.checking.figures import middle_half, point_title
-from pagelocked.checking.questions import Question
-from pagelocked.checking.strategies import SERIES
-from pagelocked.diagnosing.verdict import COPIES
-from pagelocked.record import Record, Result, Timing
+from pagelocked.choosing.strategies import SERIES
+from pagelocked.diagnosing.rates import COPIES
+from pagelocked.records.figures import middle_half, point_title
+from pagelocked.records.files import RecordFile
+from pagelocked.records.schema import Record, Result, Timing
+from pagelocked.sources.pages import Question
 
-NO_EXAMPLE = ""  # what the profile has for a name
+THE_PROFILE = ""  # what the profile has for a name
 LEAST_GAP = 1.1
 
 
-class Work(NamedTuple):
+class TimedWork(NamedTuple):
     """Equal for two timings only if the same code did the same work."""
 
     example: str
@@ -36,22 +37,22 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Span:
+class NoisyTime:
     """A figure and its noise, which spans every process's median and half of all samples."""
 
     seconds: float
     low: float
     high: float
 
-    def is_slower_than(self, other: "Span") -> bool:
+    def is_slower_than(self, other: "NoisyTime") -> bool:
         return self.low > LEAST_GAP * other.high
 
 
 @dataclass(frozen=True)
 class Change:
-    work: Work
-    before: Span
-    after: Span
+    work: TimedWork
+    before: NoisyTime
+    after: NoisyTime
 
     @property
     def factor(self) -> float:
@@ -62,63 +63,64 @@ class Change:
         way = "slower" if self.after.seconds > self.before.seconds else "faster"
         return f"{units.times(self.factor)} {way}"
 
-    def figure(self, span: Span) -> str:
-        """A rate for the profile's large copies. Other timings may not be of a copy at all."""
+    @property
+    def figures(self) -> list[str]:
+        """Before and after. Rates for the profile's large copies; others may not time a copy."""
         example, series, _, nbytes, _ = self.work
-        if example == NO_EXAMPLE and series in COPIES and nbytes >= units.MiB:
-            return units.gbps(nbytes / span.seconds)
-        return units.duration(span.seconds)
+        if example == THE_PROFILE and series in COPIES and nbytes >= units.MiB:
+            return [units.gbps(nbytes / time.seconds) for time in (self.before, self.after)]
+        return [units.duration(time.seconds) for time in (self.before, self.after)]
 
 
-Spans = dict[Work, Span]
+Times = dict[TimedWork, NoisyTime]
 
 
 def _results(record: Record) -> Iterator[tuple[str, str, Result]]:
     """With each one's example, and a prefix for its series."""
-    named = [(NO_EXAMPLE, record.profile), *sorted(record.examples.items())]
+    named = [(THE_PROFILE, record.profile), *sorted(record.examples.items())]
     for name, result in named:
         for prefix, part in [("", result), ("C++ ", result and result.twin)]:
             if part and part.outcome == "measured":
                 yield name, prefix, part
 
 
-def spans(record: Record) -> Spans:
+def times_in(record: Record) -> Times:
     found = {}
     for name, prefix, result in _results(record):
-        processes: dict[Work, list[Timing]] = defaultdict(list)
+        processes: dict[TimedWork, list[Timing]] = defaultdict(list)
         for run in result.runs:
             for timing in run.timings:
                 # The profile's driver calls never change their meaning. Its steps time snippets.
-                lasting = name == NO_EXAMPLE and timing.series not in SERIES
+                lasting = name == THE_PROFILE and timing.series not in SERIES
                 code = "" if lasting else result.fingerprint
                 size = timing.bytes or run.facts.get("array bytes")
-                work = Work(name, prefix + timing.series, timing.x, timing.bytes, (code, size))
+                work = TimedWork(name, prefix + timing.series, timing.x, timing.bytes, (code, size))
                 processes[work].append(timing)
         for work, timings in processes.items():
             medians = [median(timing.seconds) for timing in timings]
             noise = [*medians, *middle_half([each for t in timings for each in t.seconds])]
-            found[work] = Span(median(medians), min(noise), max(noise))
+            found[work] = NoisyTime(median(medians), min(noise), max(noise))
     return found
 
 
-def beyond_all(own: Spans, others: Sequence[Spans]) -> list[Change]:
+def beyond_all(own: Times, others: Sequence[Times]) -> list[Change]:
     """Where it is slower than all the others, or faster. Each is against the nearest of them."""
     changes = []
-    for work, span in own.items():
+    for work, time in own.items():
         rivals = sorted((each[work] for each in others if work in each), key=lambda r: r.seconds)
-        if rivals and all(map(span.is_slower_than, rivals)):
-            changes.append(Change(work, rivals[-1], span))
-        elif rivals and all(rival.is_slower_than(span) for rival in rivals):
-            changes.append(Change(work, rivals[0], span))
+        if rivals and all(map(time.is_slower_than, rivals)):
+            changes.append(Change(work, rivals[-1], time))
+        elif rivals and all(rival.is_slower_than(time) for rival in rivals):
+            changes.append(Change(work, rivals[0], time))
     return _largest_first(changes)
 
 
-def extremes(records: Mapping[str, Spans]) -> dict[Change, tuple[str, str]]:
+def extremes(records: Mapping[str, Times]) -> dict[Change, tuple[str, str]]:
     """From the fastest record to the slowest, with their labels, where the two differ."""
-    fields: dict[Work, dict[str, Span]] = defaultdict(dict)
+    fields: dict[TimedWork, dict[str, NoisyTime]] = defaultdict(dict)
     for label, own in records.items():
-        for work, span in own.items():
-            fields[work][label] = span
+        for work, time in own.items():
+            fields[work][label] = time
     found = {}
     for work, field in fields.items():
         order = sorted(field, key=lambda label: field[label].seconds)
@@ -144,7 +146,7 @@ def facts(record: Record) -> dict[tuple[str, str, str], str]:
     for name, prefix, result in _results(record):
         for fact, value in sorted(result.runs[0].facts.items()):
             if type(value) in (bool, str) and all(r.facts.get(fact) == value for r in result.runs):
-                code = "" if name == NO_EXAMPLE else result.fingerprint
+                code = "" if name == THE_PROFILE else result.fingerprint
                 found[name, prefix + fact, code] = re.sub(
                     r"\b(0x)?[0-9a-f]{10,}\b", "<address>", str(value)
                 )
@@ -162,15 +164,15 @@ def changed_facts(own: Record, others: Sequence[Record]) -> list[tuple[str, str,
 
 
 def disputed_claims(
-    book: Book, sources: Sequence[Source]
-) -> Iterator[tuple[Question, Claim, dict[Source, Outcome]]]:
+    book: Book, files: Sequence[RecordFile]
+) -> Iterator[tuple[Question, Claim, dict[RecordFile, Outcome]]]:
     """Those that hold on some of the records and not on others, of those that they apply to."""
     for page, question in book.questions.items():
-        for claim in question.claims:
-            outcomes: dict[Source, Outcome] = {
-                source: verdict.outcome
-                for source in sources
-                if (verdict := book.standing(page, source).verdicts.get(claim))
+        for claim in book.claims[page]:
+            outcomes: dict[RecordFile, Outcome] = {
+                file: verdict.outcome
+                for file in files
+                if (verdict := book.result(page, file).verdicts.get(claim))
                 and verdict.outcome is not Outcome.NOT_APPLICABLE
             }
             if len(set(outcomes.values())) > 1:

@@ -6,74 +6,58 @@ from pathlib import Path
 
 import msgspec
 
-from pagelocked import storage, terminal
-from pagelocked.checking.book import load_sources
-from pagelocked.diagnosing import verdict
+from pagelocked import terminal
+from pagelocked.diagnosing.rates import Rate, as_table, ceiling, copy_rates
 from pagelocked.diagnosing.rules import Diagnosis, diagnose
 from pagelocked.errors import CudaUnusableError, PagelockedError
-from pagelocked.measuring import quick, readiness
-from pagelocked.project import Project
-from pagelocked.record import Record
+from pagelocked.records.files import load_files
+from pagelocked.records.schema import Record
+from pagelocked.sources.project import Project
 
 
-def report(
-    project: Project, file: Path | None, device: int, out: Path | None, as_json: bool
-) -> None:
-    if file and (device or out):
-        raise PagelockedError("--device and --out are for measuring: leave them out with a file.")
-    if out and out.exists():
-        raise PagelockedError(f"{out} already exists: give --out a new file.")
-    shipped = {each.label: each.record for each in load_sources(project.shipped_records(), [])}
-    record = storage.load(file) if file else _measure(device, as_json)
-    rates = verdict.rates(record, shipped)
-    if not rates:
+def report(project: Project, record: Record, file: Path | None, as_json: bool) -> None:
+    shipped = {each.label: each.record for each in load_files(project.shipped_records())}
+    if not (rates := copy_rates(record, shipped)):
         failure = record.profile and record.profile.failure
         cause = f"its profile failed ({failure})" if failure else "its profile is incomplete"
-        cause = cause if record.profile else "it has no profile"
         raise PagelockedError(
-            f"{file} holds no copy rates: {cause}. On that machine, run `pagelocked doctor`."
+            f"{file} holds no copy rates: {cause if record.profile else 'it has no profile'}.",
+            f"On that machine, run {terminal.command('doctor')}.",
         )
     (_print_json if as_json else _print)(project, record, rates)
-    if out:
-        storage.save(record, out)
 
 
-def _measure(device: int, as_json: bool) -> Record:
-    try:
-        return quick.measure_profile(device)
-    except CudaUnusableError as error:
-        missing = list(dict.fromkeys([str(error), *readiness.lacking_packages()]))
-        if as_json:
-            print(json.dumps({"missing": missing}, indent=1))
-        advice = "To look at a saved record instead, run `pagelocked doctor FILE`."
-        raise CudaUnusableError(" ".join([*missing, advice])) from error
+def explain(error: CudaUnusableError, as_json: bool) -> CudaUnusableError:
+    if as_json:
+        print(json.dumps({"missing": error.args}, indent=1))
+    return CudaUnusableError(*error.args, "To look at a saved record instead, name its file.")
 
 
-def _print(project: Project, record: Record, rates: list[verdict.Rate]) -> None:
+def _print(project: Project, record: Record, rates: list[Rate]) -> None:
     machine, checkup = record.machine, diagnose(record)
     link = "integrated" if machine.integrated else machine.link and machine.link.name
     date = f", measured {record.profile.date}" if record.profile else ""
     cores = f"{machine.cores} core{'s' * (machine.cores != 1)}"
     terminal.say(f"{machine.gpu}, {link or 'link not reported'}, {cores}{date}", "bold")
     terminal.say("")
-    terminal.table(*verdict.as_table(rates, verdict.ceiling(record)))
+    terminal.table(*as_table(rates, ceiling(record)))
     terminal.say("")
     for finding in checkup.findings:
         style = "yellow" if finding.severity == "warning" else ""
         terminal.paragraph(f"{finding.severity.capitalize()}: {finding.message}", style)
         terminal.say(f"  Read {_url(finding)}: {_title(project, finding)}")
     if checkup.findings:
-        terminal.say("`pagelocked build` writes the pages, under site/.")
+        terminal.say(f"{terminal.command('build')} writes the pages, under site/.")
     if checkup.summary:
         terminal.paragraph(checkup.summary, "bold")
 
 
-def _print_json(project: Project, record: Record, rates: list[verdict.Rate]) -> None:
+def _print_json(project: Project, record: Record, rates: list[Rate]) -> None:
     checkup = diagnose(record)
     document = {
         "machine": msgspec.to_builtins(record.machine),
         "versions": dict(sorted(record.profile.versions.items())) if record.profile else {},
-        "link_bytes_per_second": verdict.ceiling(record),
+        "link_bytes_per_second": ceiling(record),
         "rates": {
             rate.copy: {
                 "bytes": rate.nbytes,

@@ -6,29 +6,46 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import NamedTuple
 
 from pagelocked import units
-from pagelocked.checking.figures import Figures
 from pagelocked.errors import MissingNumberError
-from pagelocked.measuring.readiness import FIRST_UNSUPPORTED_NUMPY
-from pagelocked.record import Link, Record
+from pagelocked.records.description import FIRST_UNSUPPORTED_NUMPY
+from pagelocked.records.figures import Figures
+from pagelocked.records.schema import Link, Record
 
 PINNED = ("pinned upload", "pinned download")
-LEAST_SHARE_OF_LINK = 0.6  # packet headers alone take a tenth or more
+LEAST_SHARE = 0.6  # of the link's limit; packet headers alone take a tenth or more
 MOST_LOPSIDED = 1.3
 BUSY_PERCENT = 20  # a desktop on the same GPU takes a few
 TELLING_BYTES = 16 * units.MiB  # a smaller copy mostly times the call
+_SLOW = "questions/pinned-vs-pageable.md#if-pinned-copies-are-slow-too"
+_OTHER = "questions/pinned-vs-pageable.md#where-the-answer-differs"
 
-Rule = Callable[[Figures, dict[str, str]], str | None]
+Check = Callable[[Figures, dict[str, str]], str | None]
+
+
+class Rule(NamedTuple):
+    name: str
+    check: Check
+    page: str  # within docs/, with any anchor
+    when: str  # for the docs
+    severity: str
+
+
+RULES: list[Rule] = []  # in the order of their findings
+
+
+def rule(page: str, when: str, severity: str = "warning") -> Callable[[Check], None]:
+    return lambda f: RULES.append(Rule(f.__name__.replace("_", "-"), f, page, when, severity))
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     rule: str
-    severity: Literal["warning", "note"]
+    severity: str
     message: str
-    page: str  # within docs/, with any anchor
+    page: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,33 @@ def _whole_number(process: Figures, fact: str) -> int:
     return value
 
 
+@rule("doctor.md#unsupported-numpy", "NumPy is {}.{} or later".format(*FIRST_UNSUPPORTED_NUMPY))
+def unsupported_numpy(_: Figures, versions: dict[str, str]) -> str | None:
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", versions.get("numpy", ""))
+    if not release:
+        raise MissingNumberError("NumPy's version is not known")
+    if tuple(map(int, release.groups())) < FIRST_UNSUPPORTED_NUMPY:
+        return None
+    return (
+        f"Under NumPy {release[0]}, copies work, but numba-cuda cannot compile any kernel: "
+        "run `pip install 'numpy<2.5'` in that environment."
+    )
+
+
+@rule(_SLOW, f"Before each process started, the GPU was busy at least {BUSY_PERCENT}% of the time")
+def busy_gpu(profile: Figures, _: object) -> str | None:
+    """The least of the readings, since a later process may see the work of the one before it."""
+    processes = profile.each_process() or [profile]
+    least = min(_whole_number(each, "percent busy beforehand") for each in processes)
+    if least < BUSY_PERCENT:
+        return None
+    return (
+        f"Other processes kept the GPU busy {units.count(least)}% of the time, so these figures "
+        "may be low. Find them with nvidia-smi, and measure again when they have stopped."
+    )
+
+
+@rule(_SLOW, "Under load, the link uses fewer lanes than it could")
 def narrow_link(profile: Figures, _: object) -> str | None:
     link = _link_to_judge(profile)
     if not link or link.width >= link.max_width:
@@ -86,6 +130,7 @@ def narrow_link(profile: Figures, _: object) -> str | None:
     )
 
 
+@rule(_SLOW, "Under load, the link runs below the generation that GPU and slot allow")
 def old_generation(profile: Figures, _: object) -> str | None:
     link = _link_to_judge(profile)
     if not link or link.generation >= link.max_generation:
@@ -96,13 +141,14 @@ def old_generation(profile: Figures, _: object) -> str | None:
     )
 
 
+@rule(_SLOW, f"A pinned copy, either way, gets under {LEAST_SHARE:.0%} of the link's limit")
 def slow_copies(profile: Figures, _: object) -> str | None:
     link = _link_to_judge(profile)
     if not link or not link.ceiling:
         return None
     slowest = min(PINNED, key=partial(_large_rate, profile))
     share = profile.rate(slowest) / link.ceiling
-    if share >= LEAST_SHARE_OF_LINK:
+    if share >= LEAST_SHARE:
         return None
     return (
         f"A {slowest} reaches {units.gbps(profile.rate(slowest))}, only {units.percent(share)} of "
@@ -111,6 +157,7 @@ def slow_copies(profile: Figures, _: object) -> str | None:
     )
 
 
+@rule(_SLOW, f"One direction is over {MOST_LOPSIDED - 1:.0%} faster than the other")
 def lopsided(profile: Figures, _: object) -> str | None:
     if profile.machine.integrated or _beats_its_link(profile):
         return None
@@ -124,29 +171,7 @@ def lopsided(profile: Figures, _: object) -> str | None:
     )
 
 
-def huge_pages_off(profile: Figures, _: object) -> str | None:
-    if profile.machine.huge_pages is None:
-        raise MissingNumberError("the huge-page mode is not known")
-    if profile.machine.huge_pages != "never":
-        return None
-    return (
-        "Transparent huge pages are off, so large arrays are slower to fill and to pin. Write "
-        "madvise to /sys/kernel/mm/transparent_hugepage/enabled, unless other software forbids it."
-    )
-
-
-def few_cores(profile: Figures, _: object) -> str | None:
-    cores, one_core = profile.machine.cores, _large_rate(profile, "memcpy")
-    needed = math.ceil(_large_rate(profile, "pinned upload") / one_core)
-    if profile.machine.integrated or cores >= needed:
-        return None
-    return (
-        f"Staging an ordinary array at the link's speed takes at least {needed} cores, at "
-        f"{units.gbps(one_core)} each, and this process may use {cores}. Pin large arrays in "
-        "place instead, or raise the CPU limit."
-    )
-
-
+@rule("questions/numa.md", "Pinned memory landed on another NUMA node than the GPU's")
 def far_node(profile: Figures, _: object) -> str | None:
     """One process that lands far away is enough: yours may too."""
     for process in profile.each_process() or [profile]:
@@ -159,24 +184,39 @@ def far_node(profile: Figures, _: object) -> str | None:
     return None
 
 
-def busy_gpu(profile: Figures, _: object) -> str | None:
-    """The least of the readings, since a later process may see the work of the one before it."""
-    processes = profile.each_process() or [profile]
-    least = min(_whole_number(each, "percent busy beforehand") for each in processes)
-    if least < BUSY_PERCENT:
+@rule("questions/slow-pinning.md", "Transparent huge pages are set to never")
+def huge_pages_off(profile: Figures, _: object) -> str | None:
+    if profile.machine.huge_pages is None:
+        raise MissingNumberError("the huge-page mode is not known")
+    if profile.machine.huge_pages != "never":
         return None
     return (
-        f"Other processes kept the GPU busy {units.count(least)}% of the time, so these figures "
-        "may be low. Find them with nvidia-smi, and measure again when they have stopped."
+        "Transparent huge pages are off, so large arrays are slower to fill and to pin. Write "
+        "madvise to /sys/kernel/mm/transparent_hugepage/enabled, unless other software forbids it."
     )
 
 
+@rule("questions/fast-upload.md", "All usable cores together could not fill the link")
+def few_cores(profile: Figures, _: object) -> str | None:
+    cores, one_core = profile.machine.cores, _large_rate(profile, "memcpy")
+    needed = math.ceil(_large_rate(profile, "pinned upload") / one_core)
+    if profile.machine.integrated or cores >= needed:
+        return None
+    return (
+        f"Staging an ordinary array at the link's speed takes at least {needed} cores, at "
+        f"{units.gbps(one_core)} each, and this process may use {cores}. Pin large arrays in "
+        "place instead, or raise the CPU limit."
+    )
+
+
+@rule("questions/wsl-and-windows.md", "It runs under WSL", "note")
 def wsl(profile: Figures, _: object) -> str | None:
     if profile.fact("WSL") is not True:
         return None
     return "This is WSL, which limits pinned memory, and reports that as a GPU out of memory."
 
 
+@rule("questions/tegra-caching.md", "The GPU shares the CPU's RAM, and has no link", "note")
 def integrated(profile: Figures, _: object) -> str | None:
     if not profile.machine.integrated:
         return None
@@ -186,6 +226,7 @@ def integrated(profile: Figures, _: object) -> str | None:
     )
 
 
+@rule(_OTHER, "Copies beat the PCIe link's limit, as they would on Grace Hopper", "note")
 def other_link(profile: Figures, _: object) -> str | None:
     if profile.machine.integrated or not _beats_its_link(profile):
         return None
@@ -195,43 +236,13 @@ def other_link(profile: Figures, _: object) -> str | None:
     )
 
 
-def unsupported_numpy(_: Figures, versions: dict[str, str]) -> str | None:
-    release = re.match(r"(\d{1,4})\.(\d{1,4})", versions.get("numpy", ""))
-    if not release:
-        raise MissingNumberError("NumPy's version is not known")
-    if tuple(map(int, release.groups())) < FIRST_UNSUPPORTED_NUMPY:
-        return None
-    return (
-        f"Under NumPy {release[0]}, copies work, but numba-cuda cannot compile any kernel: "
-        "pip install 'numpy<2.5'."
-    )
-
-
-_LINK = "questions/pinned-vs-pageable.md#if-pinned-copies-are-slow-too"
-RULES: list[tuple[Rule, Literal["warning", "note"], str]] = [
-    (unsupported_numpy, "warning", "doctor.md#unsupported-numpy"),
-    (busy_gpu, "warning", _LINK),
-    (narrow_link, "warning", _LINK),
-    (old_generation, "warning", _LINK),
-    (slow_copies, "warning", _LINK),
-    (lopsided, "warning", _LINK),
-    (far_node, "warning", "questions/numa.md"),
-    (huge_pages_off, "warning", "questions/slow-pinning.md"),
-    (few_cores, "warning", "questions/fast-upload.md"),
-    (wsl, "note", "questions/wsl-and-windows.md"),
-    (integrated, "note", "questions/tegra-caching.md"),
-    (other_link, "note", "questions/pinned-vs-pageable.md#where-the-answer-differs"),
-]
-
-
 def diagnose(record: Record) -> Checkup:
     profile, versions = Figures.of(record), record.profile.versions if record.profile else {}
     findings, skipped = [], []
-    for rule, severity, page in RULES:
-        name = rule.__name__.replace("_", "-")
+    for rule in RULES:
         try:
-            if message := rule(profile, versions):
-                findings.append(Diagnosis(name, severity, message, page))
+            if message := rule.check(profile, versions):
+                findings.append(Diagnosis(rule.name, rule.severity, message, rule.page))
         except MissingNumberError:
-            skipped.append(name)
+            skipped.append(rule.name)
     return Checkup(findings, skipped)

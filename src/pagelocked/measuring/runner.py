@@ -1,110 +1,154 @@
-"""`pagelocked measure`: what to run, and saving the record after every result."""
+"""`pagelocked measure`, and `doctor`'s short run: what to run, and saving after every result."""
 
 import datetime
+import os
 import time
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pagelocked import storage, terminal
+from pagelocked import terminal
 from pagelocked.errors import PagelockedError
-from pagelocked.measuring import gpu_tests, schedule, verification
-from pagelocked.measuring.bench import Bench
-from pagelocked.measuring.job import processes_for
-from pagelocked.project import PROFILE, Example, Project
-from pagelocked.record import FORMAT, Machine, Measurement, Record
+from pagelocked.measuring import merging
+from pagelocked.measuring.running import gpu_tests, schedule
+from pagelocked.measuring.running.chosen_gpu import ChosenGpu
+from pagelocked.measuring.running.example_processes import processes_for
+from pagelocked.records import storage
+from pagelocked.records.schema import FORMAT, MOST_CHARACTERS, Measurement, Record
+from pagelocked.sources.gpu_checks import gpu_checks, tests_of, unverified
+from pagelocked.sources.project import Project
+from pagelocked.sources.scripts import PROFILE, SHORT_PROFILE, Example
+
+SHORT_LIMIT = 120
 
 
-@dataclass(frozen=True)
-class Request:
-    names: list[str]
-    out: Path | None = None
-    stale: bool = False
-    tests: bool = False
-    device: int = 0
-    label: str | None = None
-    limit: float = 300
-
-
-def measure(project: Project, request: Request) -> bool:
+def measure(
+    project: Project,
+    names: list[str],
+    out: Path | None,
+    stale: bool,
+    tests: bool,
+    device: int,
+    label: str,
+    limit: float,
+) -> bool:
     """True when nothing failed."""
-    examples = project.select(request.names)
-    if request.stale and not request.out:
+    examples = project.select(names)
+    if stale and not out:
         raise PagelockedError("--stale needs the record to bring up to date: add --out FILE.")
-    if request.tests:
-        gpu_tests.require_tests(project.root)
-    earlier = storage.load(request.out) if request.out and request.out.exists() else None
+    if len(label) > MOST_CHARACTERS or label.encode(errors="replace").decode() != label:
+        raise PagelockedError(f"--label takes valid text of up to {MOST_CHARACTERS:,} characters.")
+    if tests:
+        gpu_tests.require_tests(project)
+    with ExitStack() as stack:
+        path = _reserve(out, stack)
+        record = storage.load(path) if _is_taken(path) else None
+        gpu = ChosenGpu.open(device)
+        record = record or Record(FORMAT, gpu.machine)
+        merging.require_same_conditions(record.machine, gpu.machine, path)
+        record.machine.label = label or record.machine.label
 
-    bench = Bench.open(request.device)
-    path = request.out or _unused_name()
-    record = _continue(earlier, bench.machine, path)
-    record.machine.label = request.label or record.machine.label
-    if request.stale:
-        examples = [each for each in examples if not _is_done(each, record.examples.get(each.name))]
-    if not _is_done(PROFILE, record.profile) or not (request.names or request.stale):
-        examples = [PROFILE, *examples]
-    storage.save(record, path)  # an unwritable file should fail now, not minutes from now
-    terminal.say(f"Measuring {record.machine.gpu} into {path}")
+        def is_due(example: Example) -> bool:
+            return not merging.is_done(example, _saved(example, record), gpu.versions)
 
-    start, passed = time.monotonic(), []
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=terminal.stdout, transient=True) as progress:
-        task = progress.add_task("", total=sum(map(processes_for, examples)) + request.tests)
+        examples = [each for each in examples if not stale or is_due(each)]
+        if is_due(PROFILE) or not (names or stale):
+            examples.insert(0, PROFILE)
+        storage.save(record, path)  # an unwritable file should fail now, not minutes from now
+        terminal.say(f"Measuring {record.machine.gpu} into {path}")
 
-        def show(name: str, processes: int) -> None:
-            progress.update(task, description=name, advance=processes)
+        start, passed = time.monotonic(), []
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=terminal.stdout, transient=True) as progress:
+            task = progress.add_task("", total=sum(map(processes_for, examples)) + tests)
 
-        with closing(schedule.measure_each(bench, examples, request.limit, show)) as results:
-            for example, result, seconds in results:
-                passed.append(_keep(example, result, seconds, record))
+            def show(name: str, processes: int) -> None:
+                progress.update(task, description=name, advance=processes)
+
+            with closing(schedule.measure_each(gpu, examples, limit, show)) as results:
+                for example, result, seconds in results:
+                    passed.append(_enter(example, result, seconds, record))
+                    storage.save(record, path)
+            if tests:
+                show("GPU tests and code blocks", 0)
+                passed.append(_run_tests(gpu, project, record, stale))
                 storage.save(record, path)
-        if request.tests:
-            progress.update(task, description="GPU tests and code blocks")
-            passed.append(verification.verify(bench, project, record, request.stale))
-            storage.save(record, path)
     terminal.say(f"Saved {path} after {time.monotonic() - start:.0f} s.")
     return all(passed)
 
 
-def _unused_name() -> Path:
+def measure_short_profile(device: int, out: Path | None) -> Record:
+    with ExitStack() as stack:
+        if out and _is_taken(_reserve(out, stack)):
+            raise PagelockedError(f"{out} already exists: give --out a new file.")
+        with terminal.stderr.status("Measuring"):
+            gpu = ChosenGpu.open(device, kernels=False)
+            results = schedule.measure_each(gpu, [SHORT_PROFILE], SHORT_LIMIT, lambda *_: None)
+            [(_, profile, _)] = stack.enter_context(closing(results))
+        if profile.failure:
+            raise PagelockedError(f"Measuring {gpu.machine.gpu} failed: {profile.failure}")
+        record = Record(FORMAT, gpu.machine, profile)
+        if out:
+            storage.save(record, out)
+    return record
+
+
+def _reserve(out: Path | None, stack: ExitStack) -> Path:
+    """That file, or else a new, dated one."""
     stem = f"pagelocked-{datetime.datetime.now():%Y-%m-%d-%H%M%S}"
-    names = (Path(f"{stem}{f'-{n}' if n else ''}.json") for n in count())
-    return next(name for name in names if not name.exists())
+    for number in () if out else count():
+        with suppress(storage.InUseError):
+            if not _is_taken(path := Path(f"{stem}{f'-{number}' if number else ''}.json")):
+                return stack.enter_context(storage.reserved(path))
+    assert out
+    return stack.enter_context(storage.reserved(out))
 
 
-def _continue(earlier: Record | None, machine: Machine, path: Path) -> Record:
-    if earlier is None:
-        return Record(FORMAT, machine)
-    theirs = earlier.machine
-    if (theirs.gpu, theirs.cpu) != (machine.gpu, machine.cpu):
-        raise PagelockedError(
-            f"{path} is from {theirs.gpu} with {theirs.cpu}, and this is {machine.gpu} with "
-            f"{machine.cpu}: give --out another file."
-        )
-    machine.label, earlier.machine = theirs.label, machine
-    return earlier
+def _is_taken(path: Path) -> bool:
+    """A link to itself is taken; one to a file yet to be made is not."""
+    return os.path.lexists(os.path.realpath(path))
 
 
-def _is_done(example: Example, result: Measurement | None) -> bool:
-    return result is not None and not result.failure and example.is_current(result)
+def _saved(example: Example, record: Record) -> Measurement | None:
+    return record.profile if example is PROFILE else record.examples.get(example.name)
 
 
-def _keep(example: Example, result: Measurement, seconds: float, record: Record) -> bool:
-    """Enters it in the record and says so. True unless it failed."""
+def _enter(example: Example, result: Measurement, seconds: float, record: Record) -> bool:
+    """Enters it in the record, unless that would lose something. True unless it failed."""
     status = f"failed: {result.failure}" if result.failure else result.outcome
     if result.outcome == "not applicable":
         status += f": {result.reason}"
-
-    saved = record.profile if example is PROFILE else record.examples.get(example.name)
-    if result.failure and saved and saved.outcome == "measured" and not saved.failure:
-        status += " (the earlier result is kept)"
+    if loss := merging.loss(example, _saved(example, record), result):
+        status += f" (the earlier result is kept: {loss})"
     elif example is PROFILE:
         record.profile = result
     else:
         record.examples[example.name] = result
-    line = f"{example.name:28} {seconds:4.0f} s  {status}"
-    terminal.say(line, "red" if result.failure else "")
+    terminal.say(f"{example.name:28} {seconds:4.0f} s  {status}", "red" if result.failure else "")
     return not result.failure
+
+
+def _run_tests(gpu: ChosenGpu, project: Project, record: Record, only_stale: bool) -> bool:
+    """The GPU tests and code blocks. True when none failed."""
+    current = gpu_checks(project.root)
+    names = set(unverified(current, record) if only_stale else current)
+    # A badge names one date and one set of versions, so a snippet's files run together.
+    due = [
+        snippet
+        for snippet in project.snippets()
+        if (files := tests_of(snippet))
+        and (snippet.stem not in record.snippets or names & {*files})
+    ]
+    names.update(*map(tests_of, due))
+    results = gpu_tests.run(project.root, gpu.env, sorted(names)) if names else {}
+    merging.enter_tests(record, results, current, due, gpu.versions)
+
+    for name, test in results.items():
+        if test.outcome != "passed":
+            terminal.say(f"{name} {test.outcome}: {test.reason}", "red")
+    outcomes = [test.outcome for test in results.values()]
+    summary = f"{outcomes.count('passed')} of {len(outcomes)} passed" if names else "up to date"
+    terminal.say(f"GPU tests and code blocks: {summary}")
+    return "failed" not in outcomes

@@ -1,0 +1,1 @@
+"""The chooser's model, and how its predictions fared."""

@@ -1,0 +1,89 @@
+"""The chooser's predictions beside timed workloads: the `chooser` of claims and pages."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+
+from pagelocked import units
+from pagelocked.choosing.strategies import SERIES, TITLES, Curve, Workload, predict
+from pagelocked.errors import MissingNumberError, NotRunError
+from pagelocked.records.figures import Figures
+
+CHOOSER_FUNCTIONS = ("cases", "median_error", "good_picks", "best_fixed_picks", "winner")
+CLOSE_ENOUGH = 1.1
+_TIMED = re.compile(r"(upload|download), ([1-9]\d{0,8}) transfers, (\d{1,9}) re-reads: (\w+)")
+
+
+def curves(profile: Figures) -> dict[str, Curve]:
+    """Every step's time by size, or nothing where the profile lacks one."""
+    found = profile.curves()
+    complete = all(len(found.get(name, ())) > 1 for name in SERIES)
+    return {name: found[name] for name in SERIES} if complete else {}
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    predicted: dict[str, float]
+    measured: dict[str, float]
+
+    @property
+    def pick(self) -> str:
+        return min(self.predicted, key=self.predicted.__getitem__)
+
+    @property
+    def best(self) -> str:
+        return min(self.measured, key=self.measured.__getitem__)
+
+    def slowdown(self, strategy: str) -> float:
+        return self.measured[strategy] / self.measured[self.best]
+
+    def error(self, strategy: str) -> float:
+        return self.predicted[strategy] / self.measured[strategy] - 1
+
+
+class Chooser:
+    def __init__(self, figures: Figures) -> None:
+        self._figures, self._curves = figures, dict[str, Curve]()
+
+    def _predict(self, workload: Workload) -> dict[str, float]:
+        self._curves = self._curves or curves(self._figures.profile)
+        if not self._curves:
+            raise NotRunError("the record's profile lacks steps that the chooser needs")
+        return predict(self._curves, workload)
+
+    def winner(self, nbytes: float, way: str, transfers: int, re_reads: int) -> str:
+        predicted = self._predict(Workload(nbytes, way, transfers, re_reads))
+        self._figures.readings.timings |= {k: units.duration(v) for k, v in predicted.items()}
+        return min(predicted, key=predicted.__getitem__)
+
+    def cases(self) -> list[Case]:
+        timed = defaultdict[Workload, dict[str, float]](dict)
+        for series, curve in self._figures.curves().items():
+            if match := _TIMED.fullmatch(series):
+                for x, seconds in curve:
+                    timed[Workload(x, match[1], int(match[2]), int(match[3]))][match[4]] = seconds
+        if not timed or any(each.keys() != TITLES.keys() for each in timed.values()):
+            raise MissingNumberError("some of the chooser's workloads are missing a strategy")
+        return [Case(each, self._predict(each), timed[each]) for each in sorted(timed)]
+
+    def median_error(self) -> float:
+        """Over every strategy of every workload, as a share of the measured time."""
+        errors = [abs(case.error(name)) for case in self.cases() for name in TITLES]
+        return self._noted("median error", median(errors))
+
+    def good_picks(self) -> float:
+        """The share of workloads in which the pick was within 10% of the best."""
+        good = [case.slowdown(case.pick) <= CLOSE_ENOUGH for case in self.cases()]
+        return self._noted("picks within 10% of the best", sum(good) / len(good))
+
+    def best_fixed_picks(self) -> float:
+        """The same for always using one strategy, the best one in hindsight."""
+        cases = self.cases()
+        good = max(sum(case.slowdown(name) <= CLOSE_ENOUGH for case in cases) for name in TITLES)
+        return self._noted("the best single strategy within 10% of the best", good / len(cases))
+
+    def _noted(self, name: str, share: float) -> float:
+        self._figures.readings.timings[name] = units.percent(share)
+        return share

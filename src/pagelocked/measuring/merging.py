@@ -1,0 +1,88 @@
+"""Entering new results in a record, without losing or mislabelling those that it has."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pagelocked.errors import PagelockedError
+from pagelocked.measuring.running import twins
+from pagelocked.records import description
+from pagelocked.records.schema import Machine, Measurement, Record, Verification
+from pagelocked.sources.fingerprint import fingerprint_file
+from pagelocked.sources.gpu_checks import owner, tests_of
+from pagelocked.sources.scripts import Example
+
+MEMORY_DRIFT = 0.02  # what a kernel or a driver keeps for itself changes with its version
+
+
+def require_same_conditions(saved: Machine, now: Machine, path: Path) -> None:
+    """A record describes its machine once, for all of its results."""
+    for field in ("ram_bytes", "gpu_bytes"):
+        before, after = getattr(saved, field) or 0, getattr(now, field) or 0
+        if abs(after - before) < MEMORY_DRIFT * before:
+            now = replace(now, **{field: before})
+    then, today = description.hardware(saved), description.hardware(now)
+    if changes := [f"{k}: {then[k]} there, {today[k]} here" for k in then if then[k] != today[k]]:
+        raise PagelockedError(
+            f"{path} was measured in other conditions ({'; '.join(changes)}): "
+            "give --out another file."
+        )
+
+
+def is_done(example: Example, saved: Measurement | None, versions: dict[str, str]) -> bool:
+    """False where running it again, with what is installed now, may give more."""
+    if not saved or saved.outcome != "measured" or saved.failure or not example.is_current(saved):
+        return False
+    twin_is_due = saved.twin and not saved.twin.runs and twins.find_nvcc()
+    return not twin_is_due and not _peers(example, versions) - saved.versions.keys()
+
+
+def loss(example: Example, saved: Measurement | None, new: Measurement) -> str | None:
+    """What replacing the saved result would lose, if anything."""
+    if not saved or saved.outcome != "measured" or saved.failure:
+        return None
+    if new.outcome != "measured" or new.failure:
+        return "it has figures"
+    if not example.is_current(saved):
+        return None
+    if absent := _peers(example, saved.versions) - new.versions.keys():
+        return f"it also covers {' and '.join(sorted(absent))}"
+    if saved.twin and saved.twin.runs and not (new.twin and new.twin.runs):
+        return "it also has the C++ twin's figures"
+    before, after = saved.runs[0], new.runs[0]
+    sizes = [size for run in (before, after) if type(size := run.facts.get("array bytes")) is int]
+    if sizes != sorted(sizes):
+        return "it was measured at larger sizes"
+    return "it has more timings" if after.points < before.points else None
+
+
+def _peers(example: Example, versions: dict[str, str]) -> set[str]:
+    return versions.keys() & example.declared.peers
+
+
+def enter_tests(
+    record: Record,
+    new: dict[str, Verification],
+    current: dict[str, str],
+    snippets: list[Path],
+    versions: dict[str, str],
+) -> None:
+    """A test that was skipped, for want of a library, keeps an earlier pass of the same code."""
+    kept = {
+        name: saved
+        for name, saved in record.tests.items()
+        if name in new
+        and (saved.outcome, new[name].outcome) == ("passed", "skipped")
+        and saved.fingerprint == new[name].fingerprint
+    }
+    untouched = current.keys() - {owner(name) for name in new}
+    record.tests = {name: test for name, test in record.tests.items() if owner(name) in untouched}
+    record.tests |= new | kept
+    for snippet in snippets:  # each fares as its worst test does
+        files, order = tests_of(snippet), ["failed", "skipped", "passed"]
+        own = {name: test for name, test in record.tests.items() if owner(name) in files}
+        worst = min(own.values(), key=lambda test: order.index(test.outcome))
+        saved = record.snippets.get(snippet.stem)
+        if not (saved and saved.outcome == worst.outcome == "passed" and own.keys() & kept):
+            code = fingerprint_file(snippet)
+            record.snippets[snippet.stem] = replace(worst, fingerprint=code, versions=versions)

@@ -1,0 +1,1 @@
+"""Running scripts, twins and GPU tests, each in processes of its own."""

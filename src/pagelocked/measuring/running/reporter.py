@@ -1,0 +1,33 @@
+"""A pytest plugin that logs each outcome as it comes, so that a crash loses none."""
+
+import json
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from pagelocked.sources.gpu_checks import block_id
+
+
+def _log(item: pytest.Item, outcome: tuple[str, str] | None) -> None:
+    file = item.nodeid.partition("::")[0]
+    name = block_id(file, vars(item)["obj"].code) if file.endswith(".md") else item.nodeid
+    with Path(os.environ["PAGELOCKED_OUTCOMES"]).open("a") as log:
+        print(json.dumps([name, outcome]), file=log)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    for item in session.items:
+        _log(item, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.when == "call" or not report.passed:
+        reason = str(call.excinfo.value).strip().rpartition("\n")[2] if call.excinfo else ""
+        _log(item, (report.outcome, reason))
+    return report

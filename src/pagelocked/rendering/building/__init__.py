@@ -1,0 +1,1 @@
+"""The MkDocs build, and the folder and server that its site ends up in."""

@@ -1,0 +1,69 @@
+"""`pagelocked build` and `serve`: build beside the last site, and replace it only on success."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from pagelocked import terminal
+from pagelocked.errors import PagelockedError
+from pagelocked.records import storage
+from pagelocked.records.files import load_files
+from pagelocked.rendering.building import site_folder
+from pagelocked.sources.project import Project
+
+LOOPBACK = "127.0.0.1"
+
+
+def build(project: Project, records: list[Path], out: Path) -> None:
+    if Path(os.path.realpath(out)).is_relative_to(project.docs.resolve()):
+        raise PagelockedError(f"{out} is among the site's own sources: give --out another folder.")
+    given = [file for file in load_files(project.shipped_records(), records) if file.given]
+    with site_folder.scratch_within(out) as scratch:
+        # The build and its notebook are other processes, and a pipe can be read only once.
+        paths = [file.path if file.shipped else scratch / f"{file.slug}.json" for file in given]
+        for file, path in zip(given, paths, strict=True):
+            if not file.shipped:
+                storage.save(file.record, path)
+        with terminal.stdout.status("Building the site"):
+            faults = _run_mkdocs(project, scratch, paths)
+        for fault in faults:
+            terminal.complain(fault)
+        if faults:
+            raise PagelockedError("The build failed, and no site was written or changed.")
+        site_folder.publish(scratch / "site", out)
+
+
+def _run_mkdocs(project: Project, scratch: Path, records: list[Path]) -> list[str]:
+    """In a session of its own, since Jupyter would take Ctrl-C for itself and crash."""
+    arguments = [path.absolute() for path in (project.root, scratch / "site", *records)]
+    settings = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUTF8": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pagelocked.rendering.building.strict", *map(str, arguments)],
+        cwd=scratch,
+        env=os.environ | settings | {"TMPDIR": str(scratch.absolute())},
+        capture_output=True,
+        start_new_session=True,
+    )
+    said = (done.stdout or done.stderr).decode(errors="replace").splitlines()
+    return (said or [f"MkDocs ended with status {done.returncode}."]) if done.returncode else []
+
+
+def serve(project: Project, records: list[Path], port: int) -> None:
+    with tempfile.TemporaryDirectory(prefix="pagelocked-") as folder:
+        handler = partial(SimpleHTTPRequestHandler, directory=folder)
+        try:
+            server = ThreadingHTTPServer((LOOPBACK, port), handler)
+        except OSError as error:
+            raise PagelockedError(
+                f"Port {port} cannot be used ({error.strerror}): give --port another."
+            ) from error
+        with server:
+            build(project, records, Path(folder))
+            terminal.say(f"Serving http://{LOOPBACK}:{server.server_port}/ until Ctrl-C.")
+            with suppress(KeyboardInterrupt):
+                server.serve_forever()

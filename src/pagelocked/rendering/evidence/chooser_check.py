@@ -1,0 +1,50 @@
+"""The chooser's predictions beside what was measured, as its page shows them."""
+
+from pagelocked import units
+from pagelocked.choosing.predictions import Case
+from pagelocked.choosing.strategies import TITLES, Workload
+from pagelocked.rendering.evidence import charts, markup
+from pagelocked.rendering.evidence.figures import scale
+
+
+def evidence_of(cases: list[Case]) -> str:
+    points = {
+        name: [(case.measured[name], case.predicted[name]) for case in cases] for name in TITLES
+    }
+    chart = charts.agreement(points, scale("seconds", log=True).label)
+    picks = (
+        [
+            _describe(case.workload),
+            case.pick,
+            units.duration(case.predicted[case.pick]),
+            units.duration(case.measured[case.pick]),
+            "none"
+            if case.best == case.pick
+            else f"{case.best}, by {units.percent(case.slowdown(case.pick) - 1)}",
+        ]
+        for case in cases
+    )
+    every = (
+        [
+            _describe(case.workload),
+            *(
+                f"{units.duration(case.predicted[name])} / {units.duration(case.measured[name])}"
+                for name in TITLES
+            ),
+        ]
+        for case in cases
+    )
+    headings = ["Workload", "Pick", "Predicted", "Measured", "Faster than the pick"]
+    return (
+        markup.figure(chart, "Predicted against measured, for every strategy and workload")
+        + markup.folded("Each workload, and the pick", markup.table(headings, picks))
+        + markup.folded(
+            "The numbers: predicted / measured", markup.table(["Workload", *TITLES], every)
+        )
+    )
+
+
+def _describe(workload: Workload) -> str:
+    nbytes, direction, transfers, re_reads = workload
+    reads = f", {re_reads} re-read{'s' * (re_reads != 1)}" if re_reads else ""
+    return f"{transfers} {direction}{'s' * (transfers != 1)} of {units.size(nbytes)}{reads}"

@@ -1,0 +1,67 @@
+"""What the chooser's form holds: the profiles and the code that `assets/chooser.js` picks from."""
+
+import json
+
+from pagelocked import units
+from pagelocked.checking.book import Book, MachineResult
+from pagelocked.choosing.predictions import CLOSE_ENOUGH, Chooser, curves
+from pagelocked.choosing.strategies import DIRECTIONS, TITLES, steps
+from pagelocked.errors import MissingNumberError
+from pagelocked.records.figures import Figures
+from pagelocked.records.schema import Machine, Record
+from pagelocked.rendering.evidence import markup
+from pagelocked.rendering.pages import chooser_code
+from pagelocked.sources.scripts import PROFILE
+
+
+def form(book: Book, page: str) -> dict[str, object]:
+    """Text from a record is in the labels. The script's data holds only numbers."""
+    usable = [
+        (result, found)
+        for result in book.results[page]
+        if (found := curves(Figures.of(result.file.record)))
+    ]
+    data = {
+        "closeEnough": CLOSE_ENOUGH,
+        "strategies": [
+            {"name": name, "title": title, **{way: steps(name, way) for way in DIRECTIONS}}
+            for name, title in TITLES.items()
+        ],
+        "machines": [
+            {
+                "curves": found,
+                "gpuBytes": _room_for_a_copy(machine := result.file.record.machine),
+                "ramBytes": machine.ram_bytes,
+                "checked": _how_it_fared(result) + _age(result.file.record),
+            }
+            for result, found in usable
+        ],
+    }
+    listed = [result.file for result, _ in usable if not book.questions[page].unmeasured]
+    return {
+        "labels": [file.label for file in listed],
+        "left_out": markup.some_of([f.label for f in book.record_files if f not in listed]),
+        "listings": markup.Safe(chooser_code.listings(book.questions[page].example)),
+        "data": markup.Safe(json.dumps(data)),
+    }
+
+
+def _room_for_a_copy(machine: Machine) -> int:
+    """An integrated GPU's memory must hold the original too."""
+    return machine.gpu_bytes // 2 if machine.integrated else machine.gpu_bytes
+
+
+def _age(record: Record) -> str:
+    if record.profile and PROFILE.is_current(record.profile):
+        return ""
+    return " Its steps were timed with an earlier version of the code."
+
+
+def _how_it_fared(result: MachineResult) -> str:
+    try:
+        if result.figures:
+            error = units.percent(Chooser(result.figures.unread()).median_error())
+            return f"On this machine, predictions were typically {error} from the measured time."
+    except MissingNumberError:
+        pass
+    return "These predictions were not checked on this machine."

@@ -1,0 +1,54 @@
+"""The Jinja that pages are written in. It escapes all that they print, and insists on units."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from jinja2 import FileSystemLoader, StrictUndefined, Undefined
+from jinja2.sandbox import SandboxedEnvironment
+
+from pagelocked import units
+from pagelocked.errors import PagelockedError
+from pagelocked.rendering.evidence import markup
+
+
+def yes_no(value: bool) -> str:
+    if not isinstance(value, bool):
+        raise PagelockedError(f"{value!r} is neither true nor false")
+    return "yes" if value else "no"
+
+
+FILTERS: list[Callable[..., str]] = [
+    *(units.number, units.count, units.gbps, units.duration, units.size, units.times),
+    *(units.percent, yes_no),
+]
+
+
+def environment(templates: Path) -> SandboxedEnvironment:
+    jinja = SandboxedEnvironment(
+        loader=FileSystemLoader(templates, "utf-8-sig"),
+        undefined=StrictUndefined,
+        finalize=_escape,
+        comment_start_string="{##",  # leaves {#anchor} to Markdown
+        comment_end_string="##}",
+    )
+    jinja.filters.update({format.__name__: _sparing_placeholders(format) for format in FILTERS})
+    blocks = markup.code, markup.table, markup.by_machine, markup.folded
+    jinja.globals.update({block.__name__: block for block in blocks})
+    return jinja
+
+
+def _escape(value: object) -> str:
+    if isinstance(value, float):
+        raise PagelockedError(f"the number {value} needs a unit: add a filter such as `| number`")
+    if value is None:
+        raise PagelockedError("a value is missing")
+    return markup.text(value)
+
+
+def _sparing_placeholders(format: Callable[..., str]) -> Callable[..., object]:
+    @functools.wraps(format)
+    def apply(value: object, *arguments: object) -> object:
+        return value if isinstance(value, Undefined) else format(value, *arguments)
+
+    return apply

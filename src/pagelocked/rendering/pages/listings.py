@@ -1,0 +1,57 @@
+"""Code on a page: scripts with their downloads, and where each short block ran."""
+
+import re
+from pathlib import Path
+
+from pagelocked.checking.book import Book
+from pagelocked.rendering.evidence import markup
+from pagelocked.rendering.evidence.markup import text
+from pagelocked.sources.fingerprint import fingerprint_file
+from pagelocked.sources.gpu_checks import GPU_BLOCK, block_id, unverified
+from pagelocked.sources.pages import Question
+from pagelocked.sources.project import snippet_page
+from pagelocked.sources.scripts import experiment_lines
+
+
+def script(question: Question) -> str:
+    example = question.example
+    python = listing(example.script, "examples", example.fingerprint)
+    if beside := [f"[{text(path.name)}](../{snippet_page(path)})" for path in example.snippets]:
+        python = f"It needs {' and '.join(beside)} in the same folder.\n\n{python}"
+    if not example.twin:
+        return markup.block(python)
+    twin = listing(example.twin, "examples/cuda", fingerprint_file(example.twin))
+    return markup.tabs([("Python", python), ("CUDA C++", twin)])
+
+
+def listing(file: Path, folder: str, fingerprint: str) -> str:
+    """Where an experiment is marked, that part, with the whole file folded beneath it."""
+    name, syntax = file.name, "python" if file.suffix == ".py" else "cuda"
+    code = f'```{{ .{syntax} .script title="{name}" }}\n--8<-- "{folder}/{name}"\n```'
+    if lines := experiment_lines(file):
+        code = (
+            f'```{{ .{syntax} .experiment title="The experiment, from {name}" }}\n'
+            f'--8<-- "{folder}/{name}:{lines[0]}:{lines[-1]}"\n```\n\n'
+            "/// details | The whole file, ready to run\n    attrs: {class: folded whole-file}"
+            f"\n\n{code}\n\n///"
+        )
+    return (
+        f'{code}\n\n[Download {text(name)}](../{folder}/{name}){{ download="{name}" }} · '
+        f"fingerprint `{fingerprint}`\n{{ .byline }}"
+    )
+
+
+def ran_on(name: str, book: Book) -> markup.Safe:
+    """The machines on which a GPU test or code block passed as it stands."""
+    check = {name: book.gpu_checks[name]}
+    passed = (file for file in book.record_files if not unverified(check, file.record))
+    return markup.some_of([file.label for file in passed])
+
+
+def note_where_blocks_ran(markdown: str, page: str, book: Book) -> str:
+    def annotate(block: re.Match[str]) -> str:
+        machines = ran_on(block_id(f"docs/{page}", block["code"]), book)
+        note = f"This code ran on: {machines}." if machines else "Not yet run on a GPU."
+        return f"{block[0]}\n\n{block['indent']}{note}\n{block['indent']}{{ .byline }}"
+
+    return GPU_BLOCK.sub(annotate, markdown)

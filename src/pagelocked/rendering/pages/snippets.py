@@ -1,0 +1,55 @@
+"""The parts of a snippet's page that come from its file and the records."""
+
+from pagelocked.checking.book import Book
+from pagelocked.records.files import RecordFile
+from pagelocked.rendering.evidence import markup
+from pagelocked.rendering.evidence.markup import text
+from pagelocked.rendering.pages import listings
+from pagelocked.sources.fingerprint import fingerprint_file
+from pagelocked.sources.pages import Snippet
+
+VERSIONS = ("driver", "python", "numpy", "cuda-bindings", "numba-cuda", "cupy", "torch")
+
+
+def verifiers(snippet: Snippet, book: Book) -> list[RecordFile]:
+    return [file for file in book.record_files if snippet.is_verified(file.record)]
+
+
+def chips(snippet: Snippet, book: Book) -> str:
+    found = []
+    for outcome, kind, words in [("passed", "holds", "verified"), ("failed", "failed", "failed")]:
+        labels = [
+            file.label
+            for file in book.record_files
+            if (tested := snippet.verification(file.record)) and tested.outcome == outcome
+        ]
+        labels = labels if len(labels) <= markup.FEW else [f"{len(labels)} machines"]
+        found += [f'<span class="chip {kind}">{words} on {text(label)}</span>' for label in labels]
+    return markup.Safe(" ".join(found) or '<span class="chip">not verified</span>')
+
+
+def badge(snippet: Snippet, book: Book) -> str:
+    """What goes between the title and the text."""
+    if not verifiers(snippet, book):
+        body = "<p>No GPU has tested this file as it stands.</p>"
+        return markup.box("warning", "Not verified yet", body)
+    name = snippet.file.name
+    download = f'[Download {text(name)}]({name}){{ download="{name}" }}'
+    return markup.block(
+        f"{chips(snippet, book)} · [Versions](#verified-on) · {download}\n{{ .byline }}"
+    )
+
+
+def verified_on(snippet: Snippet, book: Book) -> str:
+    tested = {
+        file.label: file.record.snippets[snippet.file.stem] for file in verifiers(snippet, book)
+    }
+    if not tested:
+        return "No machine yet."
+    rows = {"GPU tests passed": [str(each.date) for each in tested.values()]}
+    rows |= {name: [each.versions.get(name, "") for each in tested.values()] for name in VERSIONS}
+    return markup.by_machine("Machine", [*tested], {k: row for k, row in rows.items() if any(row)})
+
+
+def listing(snippet: Snippet) -> str:
+    return markup.block(listings.listing(snippet.file, "snippets", fingerprint_file(snippet.file)))

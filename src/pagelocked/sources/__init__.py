@@ -1,0 +1,1 @@
+"""What authors wrote: pages, scripts, snippets and GPU tests, with their fingerprints."""

@@ -1,0 +1,44 @@
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import require
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    chromium = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context()
+    yield context.new_page()
+    context.close()
+
+
+@pytest.fixture(scope="session")
+def served(site):
+    """The site's address, under a sub-path."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            inside = path.startswith("/sub/path/")
+            return super().translate_path(path.removeprefix("/sub/path") if inside else "/absent")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}/sub/path/"
+        server.shutdown()
+
+
+@pytest.fixture(params=["disk", "sub-path"])
+def base(request, site, served):
+    return f"{site.as_uri()}/" if request.param == "disk" else served

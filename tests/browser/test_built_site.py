@@ -1,0 +1,119 @@
+"""The real site in a real browser: from disk, and served under a sub-path."""
+
+import nbformat
+import pytest
+from support import ROOT, machine, made_up_run, real_book
+
+from pagelocked.sources.fingerprint import fingerprint_python
+
+BOOK = real_book()
+
+
+def test_search_finds_a_page(page, base):
+    page.goto(f"{base}questions/uva.html")
+    page.locator(".md-search__input").click()
+    page.get_by_text("Type to start searching").wait_for()
+    page.keyboard.type("nvmap", delay=30)
+    page.locator(".md-search-result__link").first.click()
+    page.wait_for_url(f"{base}questions/tegra-caching.html*")
+
+
+def test_choosing_a_machine_shows_its_numbers(page, demo):
+    other = [made_up_run(mapping="elsewhere")] * 3
+    demo.write_record(demo.root / "results/other.json", other, machine(label="Other"))
+    assert demo.faults() == []
+    page.goto((demo.root / "site/questions/demo.html").as_uri())
+    assert "Mapping: anonymous" in page.locator(".tabbed-block:visible").inner_text()
+    page.locator(".tabbed-labels").get_by_text("Other").click()
+    assert "Mapping: elsewhere" in page.locator(".tabbed-block:visible").inner_text()
+
+
+def test_the_open_tab_is_one_with_numbers(page, demo):
+    runs = [made_up_run()] * 3
+    demo.write_record(demo.shipped, runs, fingerprint="0")
+    demo.write_record(demo.root / "results/other.json", runs, machine(label="Other"))
+    assert demo.faults() == []
+    page.goto((demo.root / "site/questions/demo.html").as_uri())
+    assert "Mapping: anonymous" in page.locator(".tabbed-block:visible").inner_text()
+
+
+@pytest.mark.parametrize("name", BOOK.snippets)
+def test_the_snippet_that_is_shown_and_downloaded_is_the_one_verified(page, site, name):
+    snippet = BOOK.snippets[name]
+    download = site / "snippets" / snippet.file.name
+    page.goto(f"{site.as_uri()}/{name.removesuffix('.md')}.html")
+    (shown,) = page.locator(".script pre > code").all_text_contents()
+    assert shown == snippet.file.read_text() == download.read_text()
+    links = page.locator("a[download]").evaluate_all("links => links.map(link => link.href)")
+    assert set(links) == {download.as_uri()}
+    page.locator(".script [data-md-type=copy]").wait_for()
+    passed = [
+        f"verified on {source.label}"
+        for source in BOOK.record_files
+        if (tested := source.record.snippets.get(snippet.file.stem))
+        and (tested.outcome, tested.fingerprint) == ("passed", fingerprint_python(shown))
+    ]
+    assert page.locator(".chip.holds").all_text_contents() == passed
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("questions/uva", ".experiment"),
+        ("questions/uva", ".script"),
+        ("questions/pin-copy-or-map", ".strategy:visible"),
+    ],
+)
+def test_the_copy_button_copies_the_code(page, base, name, block):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{base}{name}.html")
+    if block == ".script":
+        page.get_by_text("The whole file").first.click()
+    page.locator(f"{block} [data-md-type=copy]").first.click()
+    page.get_by_text("Copied to clipboard").wait_for()
+    shown = page.locator(f"{block} code").first.text_content()
+    assert page.evaluate("navigator.clipboard.readText()").strip() == shown.strip()
+
+
+@pytest.mark.parametrize("base", ["sub-path"], indirect=True)  # from disk, a browser shows the file
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("questions/uva", "examples/uva.py"),
+        ("snippets/transfer", "snippets/transfer.py"),
+        ("notebooks/your-gpu", "notebooks/your-gpu.ipynb"),
+        ("machines/h200", "machines/h200.json"),
+    ],
+)
+def test_a_download_arrives_whole(page, site, base, name, file):
+    page.goto(f"{base}{name}.html")
+    with page.expect_download() as download:
+        page.locator("a[download]").first.click()
+    assert download.value.suggested_filename == (site / file).name
+    assert download.value.path().read_bytes() == (site / file).read_bytes()
+
+
+@pytest.mark.parametrize("how", ["hover", "focus"])
+def test_a_term_explains_itself_in_the_browser(page, site, how):
+    page.goto(f"{site.as_uri()}/questions/pinned-vs-pageable.html")
+    getattr(page.locator("abbr", has_text="DMA"), how)()
+    page.get_by_role("tooltip").get_by_text("Direct memory access").wait_for()
+
+
+def code_lines(source):
+    return [line for line in source.splitlines() if line and not line.startswith("#")]
+
+
+@pytest.mark.parametrize(
+    "source", sorted(ROOT.glob("docs/notebooks/*.py")), ids=lambda path: path.stem
+)
+def test_the_cells_shown_and_downloaded_are_the_file_that_is_run(page, site, source):
+    page.goto(f"{site.as_uri()}/notebooks/{source.stem}.html")
+    shown = page.locator("article .highlight code").all_text_contents()
+    link = page.locator("a[download]").get_attribute("href")
+    notebook = nbformat.read(site / "notebooks" / link, as_version=4)
+    nbformat.validate(notebook)
+    assert "](../" not in nbformat.writes(notebook)
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    assert [each.strip() for each in shown] == cells
+    assert code_lines("\n".join(cells)) == code_lines(source.read_text())

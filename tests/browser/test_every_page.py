@@ -1,0 +1,158 @@
+"""What every page of the real site must be. Each visit makes all the checks that it can."""
+
+import gzip
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from support import ROOT, real_book
+
+from pagelocked.sources.fingerprint import fingerprint_cpp, fingerprint_python, including
+from pagelocked.sources.scripts import experiment_lines
+
+BOOK = real_book()
+WRITTEN = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/notebooks/*.py")]
+PAGES = sorted(path.relative_to(ROOT / "docs").with_suffix("").as_posix() for path in WRITTEN)
+PAGES += ["machines", "your-machine", *(f"machines/{file.slug}" for file in BOOK.record_files)]
+each_page = pytest.mark.parametrize("name", PAGES)
+
+# Its preloading would fetch style sheets, which a page on disk may not.
+OPTIONS = {"resultTypes": ["violations"], "preload": False}
+OPEN_EVERYTHING = """async () => {
+  for (const each of document.querySelectorAll("article details")) each.open = true;
+  for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+}"""
+DESCRIBE_CHARTS = """charts => charts.map(chart => ({
+  texts: [...chart.querySelectorAll("svg[role] text")].map(text => text.textContent),
+  next: chart.nextElementSibling?.querySelectorAll("table").length,
+}))"""
+CLASHING_TEXTS = """charts => charts.flatMap(chart => {
+  const frame = chart.getBoundingClientRect();
+  const boxes = [...chart.querySelectorAll("text")].map(text => [text.textContent, text.getBoundingClientRect()]);
+  const outside = box => box.left < frame.left - 1 || box.right > frame.right + 1 || box.top < frame.top - 2;
+  const meet = (a, b) => a.left + 1 < b.right && b.left + 1 < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+  return boxes.filter(([, box], at) => outside(box) || boxes.slice(0, at).some(([, other]) => meet(box, other))).map(([text]) => text);
+})"""  # noqa: E501
+
+
+@pytest.fixture(scope="module")
+def tabs(browser):
+    """Kept from page to page, which is far quicker than a new one for each."""
+    phone, desk = {"width": 390, "height": 844}, {"width": 1280, "height": 844}
+    tabs = {
+        "phone": browser.new_page(color_scheme="light", viewport=phone),
+        "desk": browser.new_page(color_scheme="dark", viewport=desk),
+        "no script": browser.new_page(java_script_enabled=False, viewport=phone),
+    }
+    yield tabs
+    for tab in tabs.values():
+        tab.close()
+
+
+def assert_fits(page):
+    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+
+
+def visit(page, base, name, theme):
+    """It loads from the site alone, without error, sideways scroll or accessibility fault."""
+    requests, errors = [], []
+    listeners = {
+        "request": lambda request: requests.append(request.url),
+        "pageerror": lambda error: errors.append(error),
+        "console": lambda message: message.type == "error" and errors.append(message.text),
+    }
+    for listener in listeners.items():
+        page.on(*listener)
+    page.goto(f"{base}{name}.html")
+    assert page.locator("body").get_attribute("data-md-color-scheme") == theme
+    assert_fits(page)
+    page.evaluate(OPEN_EVERYTHING)
+    assert_fits(page)
+    violations = Axe().run(page, options=OPTIONS).response["violations"]
+    for listener in listeners.items():
+        page.remove_listener(*listener)
+    serious = [each for each in violations if each["impact"] in ("serious", "critical")]
+    assert [(each["id"], each["nodes"][0]["html"][:120]) for each in serious] == []
+    assert [url for url in requests if not url.startswith((base, "data:"))] == []
+    assert errors == []
+
+
+def assert_charts_are_readable(page):
+    """Labelled axes, any ceiling, a table of the numbers, and no text overlapping or cut off."""
+    for chart in page.locator(".chart").evaluate_all(DESCRIBE_CHARTS):
+        assert chart["next"]
+        assert {"Speed (GB/s)", "Time", "Measured time"} & {*chart["texts"]}
+        assert "Speed (GB/s)" not in chart["texts"] or " limit" in "".join(chart["texts"])
+    page.add_style_tag(content=".tabbed-block { display: block !important }")
+    assert page.locator(".chart > svg").evaluate_all(CLASHING_TEXTS) == []
+
+
+def assert_the_code_is_what_was_measured(page, site, question):
+    example = question.example
+    files = [path for path in (example.script, example.twin) if path]
+    shown = page.locator("details .script pre > code").all_text_contents()
+    assert shown == [path.read_text() for path in files]
+    parts = page.locator(".experiment pre > code").all_text_contents()
+    for part, whole, file in zip(parts, shown, files, strict=True):
+        marked = [whole.splitlines()[number - 1] for number in experiment_lines(file)]
+        assert part.strip() == "\n".join(marked).strip()
+    links = page.locator("a[download]").evaluate_all("links => links.map(link => link.href)")
+    assert links == [(site / path.relative_to(ROOT)).as_uri() for path in files]
+    assert [(site / path.relative_to(ROOT)).read_text() for path in files] == shown
+    for result in BOOK.shipped_results(question.page):
+        measured = result.measurement
+        assert including(fingerprint_python(shown[0]), example.snippets) == measured.fingerprint
+        assert not example.twin or fingerprint_cpp(shown[1]) == measured.twin.fingerprint
+
+
+def test_these_are_all_the_pages_and_they_have_charts(site):
+    built = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*.html")}
+    assert built.keys() == {f"{name}.html" for name in [*PAGES, "404"]}
+    assert sum(html.count('<figure class="chart"') for html in built.values()) > 50
+
+
+@each_page
+def test_a_page_from_disk_on_a_phone(tabs, site, name):
+    visit(tabs["phone"], f"{site.as_uri()}/", name, "default")
+    assert_charts_are_readable(tabs["phone"])
+    if question := BOOK.questions.get(f"{name}.md"):
+        assert_the_code_is_what_was_measured(tabs["phone"], site, question)
+
+
+@each_page
+def test_a_page_under_a_sub_path_in_the_dark(tabs, served, name):
+    visit(tabs["desk"], served, name, "slate")
+
+
+@each_page
+def test_a_page_without_javascript(tabs, site, name):
+    page = tabs["no script"]
+    page.goto(f"{site.as_uri()}/{name}.html")
+    assert page.locator("article h1").is_visible()
+    assert_fits(page)
+    if f"{name}.md" in BOOK.questions:
+        for part in (".answer", ".claims", ".experiment", ".whole-file > summary"):
+            assert page.locator(f"{part}:visible").count(), part
+        assert not page.locator(".script:visible").count()
+    assert (
+        page.locator(".tabbed-block:visible").count() == page.locator(".tabbed-set:visible").count()
+    )
+
+
+def test_the_chooser_without_javascript(tabs, site):
+    page = tabs["no script"]
+    page.goto(f"{site.as_uri()}/questions/pin-copy-or-map.html")
+    assert not page.locator("#chooser").is_visible()
+    assert "The form needs JavaScript" in page.locator("#choice").inner_text()
+    second = page.locator(".tabbed-set").first.locator(".tabbed-block").nth(1)
+    page.locator(".tabbed-labels").get_by_text("H100").click()
+    assert "Predicted winners" in second.inner_text()
+    assert second.is_visible()
+
+
+def test_a_question_page_is_light(site):
+    sizes = {
+        path.name: len(gzip.compress(path.read_bytes(), 6))
+        for path in site.glob("questions/*.html")
+    }
+    assert len(sizes) > 30
+    assert {name: size for name, size in sizes.items() if size >= 60_000} == {}
