@@ -6,20 +6,16 @@
 """What does a CUDA graph remember of a host copy, and what may be pinned during capture?"""
 
 import importlib
-import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-RUNS_BESIDE_OTHERS = True  # nothing here is timed
 MODES = ["global", "thread_local", "relaxed"]
 
 
@@ -166,7 +162,7 @@ def with_torch(torch: Any, device: Any, worker: Any) -> dict[str, str]:
 def measure() -> dict[str, Any]:
     if cuda.get_current_device().compute_capability < (7, 0):
         return {"not_applicable": "Its delay kernel needs compute capability 7.0."}
-    nbytes = size_that_fits(2**20)
+    nbytes = 2**20
     device, pinned = cuda.device_array(nbytes, np.uint8), cuda.pinned_array((2, nbytes), np.uint8)
     facts: dict[str, Any] = {"array bytes": nbytes}
     with ThreadPoolExecutor(1) as worker, cuda.defer_cleanup():
@@ -187,25 +183,9 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
-
-
-def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
-    room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
-    return min(wanted, 1 << (min(room) // 32).bit_length())
+        return library if library.cuda.is_available() else None
 
 
 if __name__ == "__main__":

@@ -6,15 +6,12 @@
 """Which calls on pinned memory wait for a running kernel?"""
 
 import importlib
-import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,7 +99,7 @@ def count_spoiled(allocate: Any, upload: Any, data: np.ndarray, wait: bool = Fal
 def measure() -> dict[str, Any]:
     if cuda.get_current_device().compute_capability < (7, 0):
         return {"not_applicable": "Its delay kernel needs compute capability 7.0."}
-    nbytes, cupy, torch = size_that_fits(4 * 2**20), optional("cupy"), optional("torch")
+    nbytes, cupy, torch = 4 * 2**20, optional("cupy"), optional("torch")
     data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8)
     facts = {"array bytes": nbytes, "elements": data.size}
     samples: dict[str, list[float]] = defaultdict(list)
@@ -160,25 +157,9 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
-
-
-def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
-    room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
-    return min(wanted, 1 << (min(room) // 32).bit_length())
+        return library if library.cuda.is_available() else None
 
 
 if __name__ == "__main__":

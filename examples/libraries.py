@@ -7,7 +7,6 @@
 
 import ctypes
 import importlib
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-RUNS_BESIDE_OTHERS = True  # nothing here is timed
 MEMORY_TYPE = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 IN_HOST_MEMORY = (driver.CUresult.CUDA_SUCCESS, driver.CUmemorytype.CU_MEMORYTYPE_HOST)
 
@@ -189,7 +187,7 @@ def measure() -> dict[str, Any]:
         return {"not_applicable": "It reads Linux's /proc."}
     if cuda.get_current_device().compute_capability < (7, 0):
         return {"not_applicable": "Its delay kernel needs compute capability 7.0."}
-    nbytes, rng = size_that_fits(16 * 2**20), np.random.default_rng(0)
+    nbytes, rng = 16 * 2**20, np.random.default_rng(0)
     facts: dict[str, Any] = {"array bytes": nbytes}
     libraries = {"numba": with_numba, "cuda.bindings": with_bindings}
     libraries |= {"CuPy": with_cupy} if optional("cupy") else {}
@@ -209,25 +207,9 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
-
-
-def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
-    room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
-    return min(wanted, 1 << (min(room) // 32).bit_length())
+        return library if library.cuda.is_available() else None
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@
 """Why does a pinned array take up to twice its size in RAM?"""
 
 import importlib
-import os
 import re
 import sys
 import weakref
@@ -19,7 +18,6 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-RUNS_BESIDE_OTHERS = True  # nothing here is timed
 TAIL = 4096  # the bytes that are uploaded as a check, from the end of each array
 PYTORCH_SETTINGS = [
     "roundup_power2_divisions:16",
@@ -102,24 +100,22 @@ def measure() -> dict[str, Any]:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
+        return library if library.cuda.is_available() else None
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 

@@ -70,15 +70,16 @@ def measure() -> dict[str, Any]:
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 
