@@ -17,8 +17,41 @@ from numba.core.cgutils import ir  # llvmlite's
 from numba.cuda.extending import intrinsic
 
 ASKED, QUESTION, ANSWERED, ANSWER = 0, 16, 32, 48  # slots of the box, a cache line or more apart
-STOP, POLLS, STORES = -1, 1_000_000, 500  # a kernel ends after POLLS polls, come what may
-WAYS_TO_POLL = ["volatile load", "plain load", "ldcv", "atomic"]
+STOP, POLLS = -1, 1_000_000  # a kernel ends after POLLS polls, come what may
+
+# --- The experiment ---
+
+
+def mapped_box() -> tuple[Any, np.ndarray]:
+    """The same slots of host memory, for the kernel and for the CPU."""
+    mapped = cuda.mapped_array(64, np.int64)
+    return cuda.as_cuda_array(mapped), np.asarray(mapped)
+
+
+@cuda.jit
+def serve(box: Any, fences: bool) -> None:
+    """The GPU's side: one thread that keeps running, and doubles each question."""
+    served = 0
+    for _ in range(POLLS):
+        asked = volatile_load(box[ASKED:])
+        if asked == STOP:
+            return
+        if asked != served:
+            if fences:
+                cuda.threadfence_system()  # the flag is read before the question
+            box[ANSWER] = 2 * volatile_load(box[QUESTION:])
+            if fences:
+                cuda.threadfence_system()  # the answer arrives before the flag
+            volatile_store(box[ANSWERED:], asked)
+            served = asked
+
+
+def ask_by_flag(host: Any, turn: int, question: int) -> Any:
+    """The CPU's side, which makes no CUDA call."""
+    host[QUESTION] = question
+    host[ASKED] = turn  # x86 keeps stores in order, so the question is there already
+    wait_until(lambda: host[ANSWERED] == turn)
+    return host[ANSWER]
 
 
 @intrinsic
@@ -33,6 +66,12 @@ def volatile_load(typing: Any, array: Any) -> Any:
     return array.dtype(array), generate
 
 
+# --- Sweeps and bookkeeping ---
+
+STORES = 500
+WAYS_TO_POLL = ["volatile load", "plain load", "ldcv", "atomic"]
+
+
 @intrinsic
 def volatile_store(typing: Any, array: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -41,23 +80,6 @@ def volatile_store(typing: Any, array: Any, value: Any) -> Any:
         builder.asm(kind, "st.volatile.b64 [$0], $1;", "l,l,~{memory}", operands, True)
 
     return void(array, array.dtype), generate
-
-
-@cuda.jit
-def serve(box: Any, fences: bool) -> None:
-    served = 0
-    for _ in range(POLLS):
-        asked = volatile_load(box[ASKED:])
-        if asked == STOP:
-            return
-        if asked != served:
-            if fences:
-                cuda.threadfence_system()  # the flag is read before the question
-            box[ANSWER] = 2 * volatile_load(box[QUESTION:])
-            if fences:
-                cuda.threadfence_system()  # the answer arrives before the flag
-            volatile_store(box[ANSWERED:], asked)
-            served = asked
 
 
 @cuda.jit
@@ -110,8 +132,7 @@ def try_polling(way: str, box: Any, host: Any) -> dict[str, Any]:
 
 def measure() -> dict[str, Any]:
     warnings.filterwarnings("ignore", ".*Grid size")  # these kernels are meant to have one thread
-    mapped = cuda.mapped_array(64, np.int64)
-    box, array = cuda.as_cuda_array(mapped), np.asarray(mapped)
+    box, array = mapped_box()
     host: Any = array.data  # a memoryview is quicker to index than an array
     launch = answer_once[1, 1]
     launch(box)
@@ -123,32 +144,31 @@ def measure() -> dict[str, Any]:
     pointers = values.ctypes.data + 8 * np.arange(7, dtype=np.uint64)
     arguments = driver.CUfunction(function), 1, 1, 1, 1, 1, 1, 0, 0, pointers.ctypes.data, 0
 
-    def by_flag(turn: int) -> None:
-        host[ASKED] = turn  # x86 keeps stores in order, so the question is there already
-        wait_until(lambda: host[ANSWERED] == turn)
-
-    def by_driver(turn: int) -> None:
+    def ask_by_driver(host: Any, turn: int, question: int) -> Any:
+        host[QUESTION] = question
         error = driver.cuLaunchKernel(*arguments)[0] or driver.cuStreamSynchronize(0)[0]
         assert not error, error
+        return host[ANSWER]
 
-    def by_numba(turn: int) -> None:
+    def ask_by_numba(host: Any, turn: int, question: int) -> Any:
+        host[QUESTION] = question
         launch(box)
         cuda.synchronize()
+        return host[ANSWER]
 
-    ways = {"flag": by_flag, "flag, no fences": by_flag, "driver": by_driver, "numba": by_numba}
+    ways = {"flag": ask_by_flag, "flag, no fences": ask_by_flag}
+    ways |= {"driver": ask_by_driver, "numba": ask_by_numba}
     questions = np.random.default_rng(0).integers(1, 2**60, 2000).tolist()
     samples, counts = defaultdict(list), Counter[str]()
     with cuda.defer_cleanup():  # a free would wait for the kernel, which is waiting for us
         for way, ask in list(ways.items()) * 8:
             array[:], trips = 0, []
-            if ask is by_flag:
+            if ask is ask_by_flag:
                 serve[1, 1](box, way == "flag")
             deadline = time.perf_counter() + 0.02  # on a shared GPU, few trips may fit
             for turn, question in enumerate(questions, 1):
                 start = time.perf_counter()
-                host[QUESTION] = question
-                ask(turn)
-                answer = host[ANSWER]
+                answer = ask(host, turn, question)
                 trips.append(time.perf_counter() - start)
                 counts.update({f"{way}: trips": 1, f"{way}: wrong": int(answer != 2 * question)})
                 if start > deadline:

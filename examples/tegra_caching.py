@@ -17,6 +17,15 @@ from numba import cuda, njit
 
 LOADS = 200_000
 
+# --- The experiment ---
+
+
+def array_of_each_kind(count: int, gpu: Any) -> dict[str, np.ndarray]:
+    arrays = {"pageable": np.empty(count, np.int64), "pinned": cuda.pinned_array(count, np.int64)}
+    if gpu.INTEGRATED or os.environ.get("PAGELOCKED_MANAGED") == "1":
+        arrays["managed"] = np.asarray(cuda.managed_array(count, np.int64))
+    return arrays
+
 
 @njit
 def chase(links: np.ndarray, at: int) -> int:
@@ -25,19 +34,28 @@ def chase(links: np.ndarray, at: int) -> int:
     return at
 
 
+def time_cpu_access(array: np.ndarray, links: np.ndarray, order: np.ndarray) -> tuple[float, ...]:
+    """Seconds to write it all, to read it all, and for one load. The GPU takes no part."""
+    array.fill(-1)
+    start = time.perf_counter()
+    array[:] = links
+    written = time.perf_counter()
+    total = array.sum()
+    read = time.perf_counter()
+    end = chase(array, order[0])  # uncached, each load goes to DRAM, however small the array
+    chased = time.perf_counter()
+    assert total == order.sum() and end == order[LOADS % order.size], "wrong bytes"
+    return written - start, read - written, (chased - read) / LOADS
+
+
+# --- Sweeps and bookkeeping ---
+
+
 @cuda.jit
 def write_slowly(array: Any) -> None:
     for _ in range(100):
         cuda.nanosleep(1_000_000)
     array[0] = 1
-
-
-def mapping_name(array: np.ndarray) -> str:
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        low, high = (int(address, 16) for address in line.split()[0].split("-"))
-        if low <= array.ctypes.data < high:
-            return " ".join(line.split()[5:]) or "anonymous"
-    return "not in this process"
 
 
 def cpu_and_gpu_write_at_once() -> bool:
@@ -58,10 +76,7 @@ def measure() -> dict[str, Any]:
     if cuda.get_current_device().compute_capability < (7, 0):
         return {"not_applicable": "Its delay kernel needs compute capability 7.0."}
     nbytes, gpu = size_that_fits(64 * 2**20), cuda.get_current_device()
-    rng, count = np.random.default_rng(0), nbytes // 8
-    arrays = {"pageable": np.empty(count, np.int64), "pinned": cuda.pinned_array(count, np.int64)}
-    if gpu.INTEGRATED or os.environ.get("PAGELOCKED_MANAGED") == "1":
-        arrays["managed"] = np.asarray(cuda.managed_array(count, np.int64))
+    rng, arrays = np.random.default_rng(0), array_of_each_kind(nbytes // 8, gpu)
     facts: dict[str, Any] = {f"{kind} mapping": mapping_name(arrays[kind]) for kind in arrays}
     facts |= {"array bytes": nbytes, "managed measured": "managed" in arrays}
     facts["concurrent managed access"] = bool(gpu.CONCURRENT_MANAGED_ACCESS)
@@ -74,21 +89,21 @@ def measure() -> dict[str, Any]:
         links = np.empty_like(order)
         links[order] = np.roll(order, -1)  # one random cycle through every element
         for kind in list(arrays) * 5:
-            array = arrays[kind][: size // 8]
-            array.fill(-1)
-            start = time.perf_counter()
-            array[:] = links
-            written = time.perf_counter()
-            total = array.sum()
-            read = time.perf_counter()
-            end = chase(array, order[0])
-            samples[f"{kind} load", size, 0].append((time.perf_counter() - read) / LOADS)
-            samples[f"{kind} write", size, size].append(written - start)
-            samples[f"{kind} read", size, size].append(read - written)
-            assert total == order.sum() and end == order[LOADS % order.size], "wrong bytes"
+            write, read, load = time_cpu_access(arrays[kind][: size // 8], links, order)
+            samples[f"{kind} load", size, 0].append(load)
+            samples[f"{kind} write", size, size].append(write)
+            samples[f"{kind} read", size, size].append(read)
 
     timings = [dict(series=s, x=x, bytes=n, seconds=t) for (s, x, n), t in sorted(samples.items())]
     return {"facts": facts, "timings": timings}
+
+
+def mapping_name(array: np.ndarray) -> str:
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(address, 16) for address in line.split()[0].split("-"))
+        if low <= array.ctypes.data < high:
+            return " ".join(line.split()[5:]) or "anonymous"
+    return "not in this process"
 
 
 def size_that_fits(wanted: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-COUNT = 2**18
+# --- The experiment ---
 
 
 @cuda.jit
@@ -27,13 +27,8 @@ def at_host_address(array: np.ndarray) -> Any:
     return cuda.from_cuda_array_interface(array.__array_interface__, owner=array)
 
 
-def memory_type(address: int) -> str:
-    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    error, kind = driver.cuPointerGetAttribute(attribute, address)
-    return "unknown" if error else driver.CUmemorytype(kind).name.split("_")[-1].lower()
-
-
-def inspect(way: str, array: np.ndarray, data: np.ndarray) -> dict[str, Any]:
+def try_host_pointer(way: str, array: np.ndarray, data: np.ndarray) -> dict[str, Any]:
+    """`array` is pinned, by default with a plain `cuda.pinned_array_like` and no flag."""
     error, pointer = driver.cuMemHostGetDevicePointer(array.ctypes.data, 0)
     same_pointer = not error and int(pointer) == array.ctypes.data
     array[:] = data
@@ -47,6 +42,27 @@ def inspect(way: str, array: np.ndarray, data: np.ndarray) -> dict[str, Any]:
     }
 
 
+def read_too_early(pinned: np.ndarray, data: np.ndarray) -> dict[str, int]:
+    """With no copy back, only a synchronise makes the CPU wait for the kernel."""
+    pinned[:] = data
+    add_one[128, 256](at_host_address(pinned), 100)
+    before = int(np.sum(pinned != data + 1))
+    cuda.synchronize()
+    after = int(np.sum(pinned != data + 1))
+    return {"stale before synchronise": before, "stale after synchronise": after}
+
+
+# --- Sweeps and bookkeeping ---
+
+COUNT = 2**18
+
+
+def memory_type(address: int) -> str:
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    error, kind = driver.cuPointerGetAttribute(attribute, address)
+    return "unknown" if error else driver.CUmemorytype(kind).name.split("_")[-1].lower()
+
+
 def measure() -> dict[str, Any]:
     context = cuda.current_context()
     if not context.device.UNIFIED_ADDRESSING:
@@ -58,14 +74,14 @@ def measure() -> dict[str, Any]:
     facts["GPU can use pageable memory"] = bool(context.device.PAGEABLE_MEMORY_ACCESS)
 
     pinned, pageable = cuda.pinned_array_like(data), data.copy()
-    facts |= inspect("default", pinned, data)
+    facts |= try_host_pointer("default", pinned, data)
     for way, flag in [("mapped", "mapped"), ("portable", "portable"), ("write-combined", "wc")]:
         buffer = context.memhostalloc(data.nbytes, **{flag: True})  # mapped_array drops flags
-        facts |= inspect(way, np.ndarray(COUNT, data.dtype, buffer), data)
+        facts |= try_host_pointer(way, np.ndarray(COUNT, data.dtype, buffer), data)
     for way, register in [("registered", cuda.pinned), ("registered and mapped", cuda.mapped)]:
         array = data.copy()
         with register(array):
-            facts |= inspect(way, array, data)
+            facts |= try_host_pointer(way, array, data)
 
     # The pointer says where the memory is, so one call copies in either direction.
     device = cuda.to_device(np.zeros_like(data))
@@ -88,11 +104,7 @@ def measure() -> dict[str, Any]:
         facts[f"size in {unit}: end is pinned"] = memory_type(pageable[-1:].ctypes.data) == "host"
         driver.cuMemHostUnregister(pageable.ctypes.data)
 
-    pinned[:] = data
-    add_one[128, 256](at_host_address(pinned), 100)
-    facts["stale before synchronise"] = int(np.sum(pinned != data + 1))
-    cuda.synchronize()
-    facts["stale after synchronise"] = int(np.sum(pinned != data + 1))
+    facts |= read_too_early(pinned, data)
     return {"facts": facts, "timings": []}
 
 

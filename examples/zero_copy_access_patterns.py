@@ -15,11 +15,12 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-THREADS, LOADS, ROUNDS = 256, 2000, 4
+# --- The experiment ---
 
 
 @cuda.jit
 def access(array: Any, index: Any, values: Any, write: bool) -> None:
+    """One access for each thread. `array` is a `cuda.mapped_array`, or its copy on the GPU."""
     thread = cuda.grid(1)
     if write:
         array[index[thread]] = ~values[thread]
@@ -27,19 +28,12 @@ def access(array: Any, index: Any, values: Any, write: bool) -> None:
         values[thread] = array[index[thread]]
 
 
-@cuda.jit
-def chase(links: Any, at: int, end: Any) -> None:
-    for _ in range(LOADS):  # each load needs the one before it, so latency cannot be hidden
-        at = links[at]
-    end[0] = at
-
-
 def patterns(count: int, rng: np.random.Generator) -> Iterator[tuple[str, int, str, np.ndarray]]:
     """A name, an x, the type of the elements, and the element that each thread takes."""
     threads = np.arange(count, dtype=np.int32)
-    for stride in (1, 2, 4, 8, 16, 32):
+    for stride in (1, 2, 4, 8, 16, 32):  # at 1, neighbouring threads use neighbouring addresses
         yield "stride", stride, "u4", threads * stride
-    for row in (1, 8, 32, 128):
+    for row in (1, 8, 32, 128):  # this many adjacent elements, from a random place
         starts = row * rng.integers(0, 32 * count // row, count // row, np.int32)
         yield "random rows", 4 * row, "u4", (starts[:, None] + threads[:row]).ravel()
     for width in (1, 2, 8):
@@ -58,6 +52,18 @@ def gpu_seconds(scratch: Any, call: Any, *arguments: Any) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000
+
+
+# --- Sweeps and bookkeeping ---
+
+THREADS, LOADS, ROUNDS = 256, 2000, 4
+
+
+@cuda.jit
+def chase(links: Any, at: int, end: Any) -> None:
+    for _ in range(LOADS):  # each load needs the one before it, so latency cannot be hidden
+        at = links[at]
+    end[0] = at
 
 
 def pointer(array: Any) -> int:

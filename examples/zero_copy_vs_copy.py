@@ -7,6 +7,7 @@
 import re
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,13 @@ import numpy as np
 from numba import cuda
 
 BLOCKS, ROW = 2048, 256
-SWEEPS: dict[str, list[float]] = {
-    "kernels": [1, 2, 4, 8, 16],  # each one reads the array again
-    "additions": [1, 16, 64, 256, 1024, 4096],  # for each 4-byte element
-    "fraction": [1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1],  # of the rows that are read
-}
+
+# --- The experiment ---
 
 
 @cuda.jit
 def add_up(rows: Any, totals: Any, additions: int, every: int) -> None:
+    """Reads one row in `every`, with neighbouring threads at neighbouring addresses."""
     total = np.float32(0)
     for row in range(cuda.blockIdx.x * every, rows.shape[0], BLOCKS * every):
         value = rows[row, cuda.threadIdx.x]
@@ -32,20 +31,42 @@ def add_up(rows: Any, totals: Any, additions: int, every: int) -> None:
     totals[cuda.grid(1)] += total
 
 
-def time_work(
-    mapped: Any, device: Any, kernels: float = 1, additions: float = 1, fraction: float = 1
+def time_zero_copy(mapped: Any, kernels: int, *arguments: Any) -> float:
+    """`mapped` is a `cuda.mapped_array`. Each kernel pulls what it reads across the link."""
+    start = time.perf_counter()
+    for _ in range(kernels):
+        add_up[BLOCKS, ROW](mapped, *arguments)
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_copy_first(mapped: Any, device: Any, kernels: int, *arguments: Any) -> float:
+    """Every byte crosses the link once, whether it is then read many times or never."""
+    start = time.perf_counter()
+    device.copy_to_device(np.asarray(mapped))
+    for _ in range(kernels):
+        add_up[BLOCKS, ROW](device, *arguments)
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+# --- Sweeps and bookkeeping ---
+
+SWEEPS: dict[str, list[float]] = {
+    "kernels": [1, 2, 4, 8, 16],  # each one reads the array again
+    "additions": [1, 16, 64, 256, 1024, 4096],  # for each 4-byte element
+    "fraction": [1 / 256, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1],  # of the rows that are read
+}
+
+
+def run(
+    time_way: Any, kernels: float = 1, additions: float = 1, fraction: float = 1
 ) -> tuple[float, float]:
-    """Seconds and the sum. Works on a copy in `device`, or in place when that is None."""
+    """Seconds, and the sum that the kernels made."""
     totals = cuda.to_device(np.zeros(BLOCKS * ROW))
     cuda.synchronize()
-    start = time.perf_counter()
-    if device is not None:
-        device.copy_to_device(np.asarray(mapped))
-    for _ in range(int(kernels)):
-        source = mapped if device is None else device
-        add_up[BLOCKS, ROW](source, totals, additions, round(1 / fraction))
-    cuda.synchronize()
-    return time.perf_counter() - start, totals.copy_to_host().sum()
+    seconds = time_way(int(kernels), totals, additions, round(1 / fraction))
+    return seconds, totals.copy_to_host().sum()
 
 
 def measure() -> dict[str, Any]:
@@ -60,16 +81,18 @@ def measure() -> dict[str, Any]:
     np.asarray(mapped)[:] = data
     row_sums = data.sum(axis=1, dtype=np.int64)
 
+    ways = {"zero-copy": partial(time_zero_copy, mapped)}
+    ways["copy"] = partial(time_copy_first, mapped, device)
     samples = defaultdict(list)
     with cuda.defer_cleanup():
-        for target in (None, device):  # compile and warm up
-            time_work(mapped, target)
+        for time_way in ways.values():  # compile and warm up
+            run(time_way)
         for knob, x in [(name, x) for name, values in SWEEPS.items() for x in values] * 3:
             work = {"kernels": 1, "additions": 1, "fraction": 1, knob: x}
             read = row_sums[:: round(1 / work["fraction"])]
-            for way, target in [("zero-copy", None), ("copy", device)]:
+            for way, time_way in ways.items():
                 device.copy_to_device(blank)
-                seconds, total = time_work(mapped, target, **work)
+                seconds, total = run(time_way, **work)
                 assert total == work["kernels"] * (read + ROW * work["additions"]).sum(), "bad sum"
                 samples[f"{way} by {knob}", x].append(seconds)
 

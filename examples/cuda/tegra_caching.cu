@@ -56,6 +56,8 @@ static void report_mapping(const char *kind, const void *pointer) {
   if (maps) fclose(maps);
 }
 
+// --- The experiment ---
+
 static void time_cpu_access(const char *kind, uint32_t *array, const std::vector<uint32_t> &links) {
   const size_t count = links.size(), size = count * sizeof(uint32_t), loads = 200000;
   memset(array, 0xff, size);
@@ -95,6 +97,8 @@ int main(int argc, char **argv) {
   CHECK(cudaHostAlloc(&arrays[1], size, cudaHostAllocDefault));
   if (managed) CHECK(cudaMallocManaged(&arrays[2], size, cudaMemAttachGlobal));
   for (int kind = 0; kind < kind_count; kind++) report_mapping(kinds[kind], arrays[kind]);
+
+// --- Sweeps and bookkeeping ---
 
   for (size_t part = 16384;; part = std::min(16 * part, size)) {
     // Sattolo's shuffle leaves one random cycle through every element.

@@ -19,6 +19,8 @@
 const int COUNT = 1 << 18;
 const size_t BYTES = COUNT * sizeof(int);  // the calls below take sizes in bytes
 
+// --- The experiment ---
+
 __global__ void add_one(int *array, int delay_ms) {
   for (int waited = 0; waited < delay_ms; waited++) __nanosleep(1000000);
   for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < COUNT; at += gridDim.x * blockDim.x)
@@ -67,6 +69,8 @@ int main() {
   CHECK(cudaHostRegister(pageable.data(), BYTES, cudaHostRegisterDefault));
   inspect("registered", pageable.data(), data);
   CHECK(cudaHostUnregister(pageable.data()));
+
+// --- Sweeps and bookkeeping ---
 
   // The pointer says where the memory is, so one call copies in either direction.
   int *pinned = arrays[0];
