@@ -22,10 +22,46 @@ from numba import cuda
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
 from pinned_empty import pinned_empty
 
+# --- The experiment ---
+
+
+def pin_with_the_driver(nbytes: int, timed: Any, use: Any) -> None:
+    """The driver makes the pages itself: 4 KiB at a time, on one core."""
+    address = timed("cuMemHostAlloc", driver.cuMemHostAlloc, nbytes, 0)[1]
+    memory = (ctypes.c_byte * nbytes).from_address(address)
+    use("cuMemHostAlloc", np.frombuffer(memoryview(memory), np.int64))
+    timed("cuMemFreeHost", driver.cuMemFreeHost, address)
+
+
+def pin_with_pinned_empty(nbytes: int, timed: Any, use: Any) -> int:
+    """It touches huge pages on many cores, and then registers them. Returns the RAM it took."""
+    before = resident_bytes()
+    held = [timed("pinned_empty", pinned_empty, nbytes // 8, np.int64)]
+    growth = resident_bytes() - before
+    use("pinned_empty", held[0])
+    timed("free pinned_empty", held.clear)  # drops the last reference
+    return growth
+
+
+def touch_then_register(nbytes: int, timed: Any, pages: str, advice: int, touch: bool) -> None:
+    """The two parts of pinning, timed apart. `advice` is MADV_HUGEPAGE or MADV_NOHUGEPAGE."""
+    mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    mapping.madvise(advice)
+    array = np.frombuffer(mapping, np.uint8)
+    if touch:  # Linux finds and clears a page when it is first written
+        timed(f"touch {pages}", array[:: mmap.PAGESIZE].fill, 1)
+    timed(f"register {pages}", driver.cuMemHostRegister, array.ctypes.data, nbytes, 0)
+    driver.cuMemHostUnregister(array.ctypes.data)
+
+
+# --- Sweeps and bookkeeping ---
+
 ALLOCATIONS = 5  # speed differs from one pinned allocation to the next
 
 
 def measure() -> dict[str, Any]:
+    if sys.platform != "linux":
+        return {"not_applicable": "This needs Linux with transparent huge pages."}
     if not Path("/sys/kernel/mm/transparent_hugepage").exists():
         return {"not_applicable": "This needs Linux with transparent huge pages."}
     nbytes, samples = size_that_fits(2**31), defaultdict(list)
@@ -53,16 +89,8 @@ def measure() -> dict[str, Any]:
 
     growth = []
     for _ in range(ALLOCATIONS):
-        address = timed("cuMemHostAlloc", driver.cuMemHostAlloc, nbytes, 0)[1]
-        memory = (ctypes.c_byte * nbytes).from_address(address)
-        copy_through("cuMemHostAlloc", np.frombuffer(memoryview(memory), np.int64))
-        timed("cuMemFreeHost", driver.cuMemFreeHost, address)
-
-        before = resident_bytes()
-        held = [timed("pinned_empty", pinned_empty, nbytes // 8, np.int64)]
-        growth.append(resident_bytes() - before)
-        copy_through("pinned_empty", held[0])
-        timed("free pinned_empty", held.clear)
+        pin_with_the_driver(nbytes, timed, copy_through)
+        growth.append(pin_with_pinned_empty(nbytes, timed, copy_through))
 
     cores = sorted(os.sched_getaffinity(0))
     for few in 2 * [count for count in (2, 4) if count < len(cores)]:
@@ -70,19 +98,9 @@ def measure() -> dict[str, Any]:
         timed(f"{few} cores, pinned_empty", pinned_empty, nbytes // 8, np.int64)
     os.sched_setaffinity(0, cores)
 
-    for pages, advice, touch in [
-        ("untouched", mmap.MADV_NOHUGEPAGE, False),
-        ("small pages", mmap.MADV_NOHUGEPAGE, True),
-        ("huge pages", mmap.MADV_HUGEPAGE, True),
-    ]:
-        mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        mapping.madvise(advice)
-        array = np.frombuffer(mapping, np.uint8)
-        if touch:
-            timed(f"touch {pages}", array[:: mmap.PAGESIZE].fill, 1)
-        timed(f"register {pages}", driver.cuMemHostRegister, array.ctypes.data, nbytes, 0)
-        driver.cuMemHostUnregister(array.ctypes.data)
-        del array, mapping
+    touch_then_register(nbytes, timed, "untouched", mmap.MADV_NOHUGEPAGE, touch=False)
+    touch_then_register(nbytes, timed, "small pages", mmap.MADV_NOHUGEPAGE, touch=True)
+    touch_then_register(nbytes, timed, "huge pages", mmap.MADV_HUGEPAGE, touch=True)
 
     before, odd_bytes = resident_bytes(), nbytes // 2 + nbytes // 27
     odd = pinned_empty(odd_bytes, np.uint8)

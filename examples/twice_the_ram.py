@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,49 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def ram_taken(allocate: Callable[[int], np.ndarray], data: np.ndarray) -> tuple[np.ndarray, int]:
+    """A pinned copy of the data, and the growth of the process's resident memory."""
+    before = resident()
+    array = allocate(data.nbytes)
+    array[:] = data
+    return array, resident() - before
+
+
+def numba_pinned(nbytes: int) -> Any:
+    return cuda.pinned_array(nbytes, np.uint8)  # a plain cuMemHostAlloc, of the exact size
+
+
+def pytorch_pooled(torch: Any, nbytes: int) -> Any:
+    return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()  # rounded up
+
+
+def pytorch_pinned_in_place(torch: Any, cudart: Any, nbytes: int) -> Any:
+    array = torch.empty(nbytes, dtype=torch.uint8).numpy()
+    torch.cuda.check_error(cudart.cudaHostRegister(array.ctypes.data, nbytes, 0))
+    weakref.finalize(array, cudart.cudaHostUnregister, array.ctypes.data)
+    return array
+
+
+def cupy_pooled(cupyx: Any, nbytes: int) -> Any:
+    return cupyx.empty_pinned(nbytes, np.uint8)  # rounded up, unless the pool is switched off
+
+
+def cupy_outside_the_pool(cupy: Any, nbytes: int) -> Any:
+    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+    return np.frombuffer(memory, np.uint8)
+
+
+# --- Sweeps and bookkeeping ---
+
 TAIL = 4096  # the bytes that are uploaded as a check, from the end of each array
 PYTORCH_SETTINGS = [
     "roundup_power2_divisions:16",
     "pinned_use_cuda_host_register:True",
     "pinned_max_round_threshold_mb:1",
 ]
-
-
-def resident() -> int:
-    return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure() -> dict[str, Any]:
@@ -43,49 +77,29 @@ def measure() -> dict[str, Any]:
         for side, nbytes in sizes.items():
             device = cuda.to_device(np.zeros(TAIL, np.uint8))
             flush()
-            before = resident()
-            array = allocate(nbytes)
-            array[:] = data[:nbytes]
-            facts[f"{way}: {side}"] = resident() - before
+            array, facts[f"{way}: {side}"] = ram_taken(allocate, data[:nbytes])
             assert not driver.cuMemHostGetFlags(array[-1:].ctypes.data)[0], "not pinned"
             device.copy_to_device(array[-TAIL:])
-            assert np.array_equal(device.copy_to_host(), data[nbytes - TAIL : nbytes]), (
-                "wrong bytes"
-            )
+            assert np.array_equal(device.copy_to_host(), data[:nbytes][-TAIL:]), "wrong bytes"
             del array, device
             flush()
 
     flush = cuda.current_context().memory_manager.deallocations.clear
-    weigh("numba", lambda n: cuda.pinned_array(n, np.uint8), flush)  # a plain cuMemHostAlloc
+    weigh("numba", numba_pinned, flush)
 
     if cupy := optional("cupy"):
         cupyx, pool = importlib.import_module("cupyx"), cupy.get_default_pinned_memory_pool()
-
-        def outside_the_pool(nbytes: int) -> np.ndarray:
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
-            return np.frombuffer(memory, np.uint8)
-
-        weigh("CuPy", lambda n: cupyx.empty_pinned(n, np.uint8), pool.free_all_blocks)
-        weigh("CuPy, PinnedMemory", outside_the_pool, pool.free_all_blocks)
+        weigh("CuPy", partial(cupy_pooled, cupyx), pool.free_all_blocks)
+        weigh("CuPy, PinnedMemory", partial(cupy_outside_the_pool, cupy), pool.free_all_blocks)
         cupy.cuda.set_pinned_memory_allocator(None)
-        weigh("CuPy, no pool", lambda n: cupyx.empty_pinned(n, np.uint8), pool.free_all_blocks)
+        weigh("CuPy, no pool", partial(cupy_pooled, cupyx), pool.free_all_blocks)
         cupy.cuda.set_pinned_memory_allocator(pool.malloc)
 
     if torch := optional("torch"):
         facts["PyTorch version"], cudart = str(torch.__version__), torch.cuda.cudart()
         flush = getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache
-
-        def allocated(nbytes: int) -> Any:
-            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy()
-
-        def registered(nbytes: int) -> Any:
-            array = torch.empty(nbytes, dtype=torch.uint8).numpy()
-            torch.cuda.check_error(cudart.cudaHostRegister(array.ctypes.data, nbytes, 0))
-            weakref.finalize(array, cudart.cudaHostUnregister, array.ctypes.data)
-            return array
-
-        weigh("PyTorch", allocated, flush)
-        weigh("PyTorch, registered", registered, flush)
+        weigh("PyTorch", partial(pytorch_pooled, torch), flush)
+        weigh("PyTorch, registered", partial(pytorch_pinned_in_place, torch, cudart), flush)
         for setting in PYTORCH_SETTINGS:
             way = "PyTorch, " + setting.partition(":")[0]
             try:  # as if it were in PYTORCH_ALLOC_CONF
@@ -93,9 +107,13 @@ def measure() -> dict[str, Any]:
             except (AttributeError, RuntimeError, ValueError) as error:
                 facts[f"{way}: refused"] = str(error).splitlines()[0]
             else:
-                weigh(way, allocated, flush)
+                weigh(way, partial(pytorch_pooled, torch), flush)
                 torch._C._accelerator_setAllocatorSettings("pinned_use_cuda_host_register:False")
     return {"facts": facts, "timings": []}
+
+
+def resident() -> int:
+    return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def optional(name: str) -> Any:

@@ -15,6 +15,38 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+# --- The experiment ---
+
+
+def allocate_pinned(data: np.ndarray, timed: Any, upload: Any, queued_frees: Any) -> None:
+    """The life of a pinned buffer. Its faster uploads must pay for the other three steps."""
+    with timed("allocate pinned"):
+        pinned = cuda.pinned_array_like(data)
+    with timed("copy into pinned"):
+        pinned[:] = data
+    upload("pinned", pinned)
+    with timed("free pinned"):
+        del pinned  # numba only queues the free
+        queued_frees.clear()
+
+
+def pin_in_place(data: np.ndarray, timed: Any, upload: Any) -> None:
+    """The life of an ordinary array, which is uploaded as it is and then while registered."""
+    with timed("allocate and fill pageable"):  # the cost of its pages comes with the first write
+        pageable = data.copy()
+    upload("pageable", pageable)
+    with ExitStack() as registration:
+        with timed("register"):
+            registration.enter_context(cuda.pinned(pageable))
+        upload("registered", pageable)
+        with timed("unregister"):
+            registration.close()
+    with timed("free pageable"):
+        del pageable
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def time_each_step(data: np.ndarray, samples: dict[tuple[str, int], list[float]]) -> None:
     device, blank = cuda.device_array_like(data), cuda.to_device(np.zeros_like(data))
@@ -35,26 +67,8 @@ def time_each_step(data: np.ndarray, samples: dict[tuple[str, int], list[float]]
             cuda.synchronize()
         assert np.array_equal(device.copy_to_host(), data), "wrong bytes"
 
-    with timed("allocate pinned"):
-        pinned = cuda.pinned_array_like(data)
-    with timed("copy into pinned"):
-        pinned[:] = data
-    upload("pinned", pinned)
-    with timed("free pinned"):
-        del pinned  # numba only queues the free
-        queued_frees.clear()
-
-    with timed("allocate and fill pageable"):  # the cost of its pages comes with the first write
-        pageable = data.copy()
-    upload("pageable", pageable)
-    with ExitStack() as registration:
-        with timed("register"):
-            registration.enter_context(cuda.pinned(pageable))
-        upload("registered", pageable)
-        with timed("unregister"):
-            registration.close()
-    with timed("free pageable"):
-        del pageable
+    allocate_pinned(data, timed, upload, queued_frees)
+    pin_in_place(data, timed, upload)
 
 
 def measure() -> dict[str, Any]:

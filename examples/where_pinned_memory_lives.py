@@ -17,6 +17,45 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+# --- The experiment ---
+
+
+def allocate_and_mlock(data: np.ndarray, facts: dict[str, Any]) -> np.ndarray:
+    with watch("np.empty", facts):  # only reserves addresses
+        locked = np.empty_like(data)
+    with watch("first write", facts):
+        locked[:] = data
+    with watch("mlock", facts):  # refused beyond `ulimit -l`, unless you are root
+        span = ctypes.c_void_p(locked.ctypes.data), ctypes.c_size_t(data.nbytes)
+        facts["mlock allowed"] = ctypes.CDLL(None).mlock(*span) == 0
+    return locked
+
+
+def allocate_pinned(data: np.ndarray, facts: dict[str, Any]) -> Any:
+    with watch("pinned_array", facts):  # takes all of its RAM at once
+        pinned = cuda.pinned_array_like(data)
+    with watch("first pinned write", facts):
+        pinned[:] = data
+    return pinned
+
+
+def free_pinned(hosts: dict[str, Any], facts: dict[str, Any]) -> None:
+    with watch("del", facts):  # numba only queues the free
+        del hosts["pinned"]
+    with watch("flush", facts):
+        cuda.current_context().memory_manager.deallocations.clear()
+
+
+@contextmanager
+def watch(step: str, facts: dict[str, Any]) -> Iterator[None]:
+    """Notes what a step does to the process's RAM and page faults, and to the GPU's memory."""
+    before = counters()
+    yield
+    facts.update({f"{step}: {name}": now - before[name] for name, now in counters().items()})
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def counters() -> dict[str, int]:
     status = Path("/proc/self/status").read_text()
@@ -28,21 +67,6 @@ def counters() -> dict[str, int]:
     }
 
 
-@contextmanager
-def watch(step: str, facts: dict[str, Any]) -> Iterator[None]:
-    before = counters()
-    yield
-    facts.update({f"{step}: {name}": now - before[name] for name, now in counters().items()})
-
-
-def mapping_name(array: np.ndarray) -> str:
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        low, high = (int(address, 16) for address in line.split()[0].split("-"))
-        if low <= array.ctypes.data < high:
-            return " ".join(line.split()[5:]) or "anonymous"
-    return "not in this process"
-
-
 def measure() -> dict[str, Any]:
     if sys.platform != "linux":
         return {"not_applicable": "It reads Linux's /proc."}
@@ -50,19 +74,8 @@ def measure() -> dict[str, Any]:
     facts: dict[str, Any] = {"array bytes": nbytes}
     data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8)
     device, blank = cuda.to_device(data), cuda.to_device(np.zeros_like(data))
-
-    with watch("np.empty", facts):
-        locked = np.empty_like(data)
-    with watch("first write", facts):
-        locked[:] = data
-    with watch("mlock", facts):  # refused beyond `ulimit -l`, unless you are root
-        span = ctypes.c_void_p(locked.ctypes.data), ctypes.c_size_t(nbytes)
-        facts["mlock allowed"] = ctypes.CDLL(None).mlock(*span) == 0
-    with watch("pinned_array", facts):
-        hosts = {"pinned": cuda.pinned_array_like(data)}
-    with watch("first pinned write", facts):
-        hosts["pinned"][:] = data
-
+    locked = allocate_and_mlock(data, facts)
+    hosts = {"pinned": allocate_pinned(data, facts)}
     hosts |= {"pageable": data, "mlocked": locked} if facts["mlock allowed"] else {"pageable": data}
     facts |= {f"{kind} mapping": mapping_name(hosts[kind]) for kind in hosts}
     samples = defaultdict(list)
@@ -75,12 +88,17 @@ def measure() -> dict[str, Any]:
         samples[f"{kind} upload"].append(time.perf_counter() - start)
         assert np.array_equal(device.copy_to_host(), data), "wrong bytes"
 
-    with watch("del", facts):
-        del hosts["pinned"]
-    with watch("flush", facts):
-        cuda.current_context().memory_manager.deallocations.clear()
+    free_pinned(hosts, facts)
     timings = [dict(series=s, x=nbytes, bytes=nbytes, seconds=t) for s, t in samples.items()]
     return {"facts": facts, "timings": timings}
+
+
+def mapping_name(array: np.ndarray) -> str:
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(address, 16) for address in line.split()[0].split("-"))
+        if low <= array.ctypes.data < high:
+            return " ".join(line.split()[5:]) or "anonymous"
+    return "not in this process"
 
 
 def size_that_fits(wanted: int) -> int:

@@ -21,6 +21,43 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def pin_until_refused(block: int, cap: int, *, in_place: bool) -> dict[str, Any]:
+    """Pins one block after another, up to `cap` bytes, and then frees them all."""
+    data = np.random.default_rng(0).integers(1, 256, min(block, 2**20), np.uint8)
+    device = call(driver.cuMemAlloc, data.nbytes)
+    free = least_free = call(driver.cuMemGetInfo)
+    pinned, stop, arrays = 0, "the cap", []
+    release = driver.cuMemHostUnregister if in_place else driver.cuMemFreeHost
+    with ExitStack() as undo:
+        undo.callback(call, driver.cuMemFree, device)
+        while pinned + block <= cap:
+            if in_place:
+                arrays.append(np.ones(block, np.uint8))
+                address = arrays[-1].ctypes.data
+                error = driver.cuMemHostRegister(address, block, 0)[0]
+            else:
+                error, address = driver.cuMemHostAlloc(block, 0)
+            if error:  # at the limit, the same "out of memory" as from a full GPU
+                stop = error.name
+                break
+            undo.callback(call, release, address)
+            pinned += block
+            least_free = min(least_free, call(driver.cuMemGetInfo))  # does it cost GPU memory?
+            ctypes.memmove(address, data.ctypes.data, data.nbytes)
+            assert arrives(address, data, device), "wrong bytes"
+        return {
+            "pinned bytes": pinned,
+            "stopped by": stop,
+            "GPU bytes": free - least_free,
+            "pageable upload still works": arrives(data.ctypes.data, data, device),
+        }
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def available_ram() -> int:
     if sys.platform == "win32":
@@ -53,37 +90,6 @@ def arrives(address: int, data: np.ndarray, device: Any) -> bool:
     return not any(errors) and np.array_equal(arrived, data)
 
 
-def probe(way: str, block: int, cap: int) -> dict[str, Any]:
-    data = np.random.default_rng(0).integers(1, 256, min(block, 2**20), np.uint8)
-    device = call(driver.cuMemAlloc, data.nbytes)
-    free = least_free = call(driver.cuMemGetInfo)
-    pinned, stop, arrays = 0, "the cap", []
-    with ExitStack() as undo:
-        undo.callback(call, driver.cuMemFree, device)
-        while pinned + block <= cap:
-            if way == "allocate":
-                error, address = driver.cuMemHostAlloc(block, 0)
-            else:
-                arrays.append(np.ones(block, np.uint8))
-                address = arrays[-1].ctypes.data
-                error = driver.cuMemHostRegister(address, block, 0)[0]
-            if error:
-                stop = error.name
-                break
-            release = driver.cuMemFreeHost if way == "allocate" else driver.cuMemHostUnregister
-            undo.callback(call, release, address)
-            pinned += block
-            least_free = min(least_free, call(driver.cuMemGetInfo))
-            ctypes.memmove(address, data.ctypes.data, data.nbytes)
-            assert arrives(address, data, device), "wrong bytes"
-        return {
-            f"{way}: pinned bytes": pinned,
-            f"{way}: stopped by": stop,
-            f"{way}: GPU bytes": free - least_free,
-            f"{way}: pageable upload still works": arrives(data.ctypes.data, data, device),
-        }
-
-
 def measure() -> dict[str, Any]:
     wanted = math.nan
     with suppress(ValueError):
@@ -101,7 +107,10 @@ def measure() -> dict[str, Any]:
         "available RAM bytes": available,
         "cap bytes": cap - cap % block,
     }
-    return {"facts": facts | probe("allocate", block, cap) | probe("register", block, cap)}
+    for way, in_place in [("allocate", False), ("register", True)]:
+        found = pin_until_refused(block, cap, in_place=in_place)
+        facts |= {f"{way}: {name}": value for name, value in found.items()}
+    return {"facts": facts}
 
 
 def size_that_fits(wanted: int) -> int:

@@ -95,6 +95,8 @@ static std::map<std::string, long> counters() {
   return values;
 }
 
+// --- The experiment ---
+
 template <typename Action>
 static void watch(const char *step, Action action) {
   auto before = counters();
@@ -117,6 +119,8 @@ int main(int argc, char **argv) {
   watch("first pinned write", [&] { memcpy(pinned, data.data(), size); });
   printf("mlock allowed: %s\n", allowed ? "true" : "false");
   report_mapping("pinned", pinned);
+
+// --- Sweeps and bookkeeping ---
 
   std::map<std::string, char *> hosts = {{"pageable", data.data()}, {"pinned", pinned}};
   if (allowed) hosts["mlocked"] = locked;
