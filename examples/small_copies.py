@@ -19,6 +19,41 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def driver_upload(stream: Any, out: Any, host: np.ndarray) -> Any:
+    """One asynchronous upload, prepared in advance so that only the call itself is timed."""
+    return partial(driver.cuMemcpyHtoDAsync, address(out), host.ctypes.data, host.nbytes, stream)
+
+
+def one_by_one(upload: Any, outs: list[Any], pieces: list[Any]) -> list[Any]:
+    """Like each way below, a list of calls. The clock covers them and one wait at the end."""
+    return [upload(out, piece) for out, piece in zip(outs, pieces, strict=True)]
+
+
+def waiting_after_each(uploads: list[Any]) -> list[Any]:
+    return [call for upload in uploads for call in (upload, driver.cuCtxSynchronize)]
+
+
+def packed(upload: Any, device: Any, pieces: list[Any], staging: np.ndarray) -> list[Any]:
+    """The CPU gathers the pieces in a pinned buffer, so a copy's fixed cost is paid once."""
+    return [partial(np.concatenate, pieces, out=staging), upload(device, staging)]
+
+
+def batched(stream: Any, outs: list[Any], pieces: list[Any]) -> list[Any]:
+    """The driver takes the whole list in one call."""
+    order = driver.CUmemcpyAttributes()
+    order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    targets = [address(out) for out in outs]
+    sources = [driver.CUdeviceptr(piece.ctypes.data) for piece in pieces]
+    sizes = [piece.nbytes for piece in pieces]
+    batch = (targets, sources, sizes, len(pieces), [order], [0], 1, stream)
+    return [partial(driver.cuMemcpyBatchAsync, *batch)]
+
+
+# --- Sweeps and bookkeeping ---
+
 COUNT, SMALL = 128, 4096
 
 
@@ -28,12 +63,10 @@ def fetch(out: Any, mapped: Any) -> None:
 
 
 def libraries(stream: Any) -> dict[str, Any]:
-    """Each prepares its asynchronous upload, so that only the call itself is timed."""
+    """Each library's equivalent of `driver_upload`."""
     wrapped = cuda.external_stream(int(stream))
     ways: dict[str, Any] = {
-        "driver": lambda out, host: partial(
-            driver.cuMemcpyHtoDAsync, address(out), host.ctypes.data, host.nbytes, stream
-        ),
+        "driver": partial(driver_upload, stream),
         "numba": lambda out, host: partial(out.copy_to_device, host, wrapped),
     }
     if cupy := optional("cupy"):
@@ -53,21 +86,12 @@ def plans(data: np.ndarray, pinned: np.ndarray, device: Any, stream: Any) -> dic
     staging = cuda.pinned_array_like(data)
     for name, upload in libraries(stream).items():
         if name == "driver" or size == SMALL:
-            ways[f"{name}: pageable"] = list(map(upload, outs, pieces))
-            copies = ways[f"{name}: pinned"] = list(map(upload, outs, pinned_pieces))
-            ways[f"{name}: waiting"] = [
-                c for copy in copies for c in (copy, driver.cuCtxSynchronize)
-            ]
-            pack = partial(np.concatenate, pieces, out=staging)
-            ways[f"{name}: packed"] = [pack, upload(device, staging)]
-    if driver.CUDA_VERSION >= 13000:
-        order = driver.CUmemcpyAttributes()
-        order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        # In reverse, so that no piece continues the one before it.
-        targets = [address(out) for out in outs[::-1]]
-        sources = [driver.CUdeviceptr(piece.ctypes.data) for piece in pinned_pieces[::-1]]
-        batch = (targets, sources, COUNT * [size], COUNT, [order], [0], 1, stream)
-        ways["driver: batched"] = [partial(driver.cuMemcpyBatchAsync, *batch)]
+            ways[f"{name}: pageable"] = one_by_one(upload, outs, pieces)
+            ways[f"{name}: pinned"] = one_by_one(upload, outs, pinned_pieces)
+            ways[f"{name}: waiting"] = waiting_after_each(ways[f"{name}: pinned"])
+            ways[f"{name}: packed"] = packed(upload, device, pieces, staging)
+    if driver.CUDA_VERSION >= 13000:  # in reverse, so that no piece continues the one before it
+        ways["driver: batched"] = batched(stream, outs[::-1], pinned_pieces[::-1])
     return ways
 
 

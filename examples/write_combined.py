@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,44 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 from numba import cuda
+
+# --- The experiment ---
+
+
+def allocate(context: Any, like: np.ndarray, write_combined: bool, timed: Any) -> np.ndarray:
+    """A cuMemHostAlloc. Not `cuda.mapped_array(wc=True)`, which drops the flag."""
+    with timed("allocate"):
+        memory = context.memhostalloc(like.nbytes, mapped=True, wc=write_combined)
+    return np.ndarray(like.shape, like.dtype, memory)
+
+
+def flags(host: np.ndarray) -> Any:
+    """What the driver really gave: 2 is mapped, and 4 is write-combined."""
+    return check(driver.cuMemHostGetFlags(host.ctypes.data))
+
+
+def write_then_upload(host: np.ndarray, data: np.ndarray, on_gpu: int, timed: Any) -> None:
+    """What the flag is meant for: a staging buffer, which the CPU only writes."""
+    with timed("CPU write"):
+        host[:] = data
+    with timed("upload"):
+        check(driver.cuMemcpyHtoD(on_gpu, host.ctypes.data, host.nbytes))
+
+
+def read_on_the_cpu(host: np.ndarray, count: int, timed: Any) -> Any:
+    """Its price: where the flag takes effect, no CPU cache serves these reads."""
+    with timed("CPU read", count * host.itemsize):
+        return host[:count].sum()
+
+
+def for_kernels(host: np.ndarray) -> Any:
+    """Write-combined memory may have another address on the GPU, so ask for it."""
+    address = int(check(driver.cuMemHostGetDevicePointer(host.ctypes.data, 0)))
+    interface = host.__array_interface__ | {"data": (address, False)}
+    return cuda.from_cuda_array_interface(interface, owner=host)
+
+
+# --- Sweeps and bookkeeping ---
 
 KINDS = {"ordinary": False, "write-combined": True}
 ALLOCATIONS = 4  # of each kind, since two allocations of one kind can differ in speed
@@ -27,13 +66,6 @@ def compare(array: Any, expected: Any, wrong: Any) -> None:
     for index in range(cuda.grid(1), array.size, cuda.gridsize(1)):
         if array[index] != expected[index]:
             wrong[0] = 1
-
-
-def for_kernels(host: np.ndarray) -> Any:
-    """Write-combined memory may have another address on the GPU, so ask for it."""
-    address = int(check(driver.cuMemHostGetDevicePointer(host.ctypes.data, 0)))
-    interface = host.__array_interface__ | {"data": (address, False)}
-    return cuda.from_cuda_array_interface(interface, owner=host)
 
 
 def measure() -> dict[str, Any]:
@@ -50,7 +82,8 @@ def measure() -> dict[str, Any]:
     samples = defaultdict(list)
 
     @contextmanager
-    def timed(series: str, size: int = nbytes) -> Iterator[None]:
+    def time_step(kind: str, step: str, size: int = nbytes) -> Iterator[None]:
+        series = f"{kind}: {step}"
         check(driver.cuCtxSynchronize())
         start = time.perf_counter()
         yield
@@ -59,31 +92,26 @@ def measure() -> dict[str, Any]:
 
     buffers = []
     for _, kind in product(range(ALLOCATIONS), KINDS):
-        with timed(f"{kind}: allocate"):
-            memory = context.memhostalloc(nbytes, mapped=True, wc=KINDS[kind])  # cuMemHostAlloc
-        host = np.ndarray(data.shape, data.dtype, memory)
+        host = allocate(context, data, KINDS[kind], partial(time_step, kind))
         host.fill(0)
         buffers.append((kind, host, for_kernels(host)))
-        facts[f"{kind}: flags"] = check(driver.cuMemHostGetFlags(host.ctypes.data))
+        facts[f"{kind}: flags"] = flags(host)
         facts[f"{kind}: mapping"] = mapping_name(host)
     asked = np.asarray(cuda.mapped_array(1024, wc=True))
-    facts["mapped_array(wc=True): flags"] = check(driver.cuMemHostGetFlags(asked.ctypes.data))
+    facts["mapped_array(wc=True): flags"] = flags(asked)
 
     compare[1024, 256](expected, expected, wrong)  # compile
     for kind, host, view in 3 * buffers:
+        timed = partial(time_step, kind)
         check(driver.cuMemsetD8(address, 0, nbytes))
-        with timed(f"{kind}: CPU write"):
-            host[:] = data
-        with timed(f"{kind}: upload"):  # of bytes just written, as in a staging buffer
-            check(driver.cuMemcpyHtoD(address, host.ctypes.data, nbytes))
+        write_then_upload(host, data, address, timed)
         compare[1024, 256](device, expected, wrong)
-        with timed(f"{kind}: kernel read"):
+        with timed("kernel read"):
             compare[1024, 256](view, expected, wrong)
-        with timed(f"{kind}: download"):
+        with timed("download"):
             check(driver.cuMemcpyDtoH(host.ctypes.data, inverse_address, nbytes))
         compare[1024, 256](view, inverse, wrong)
-        with timed(f"{kind}: CPU read", few.nbytes):
-            total = host[: few.size].sum()
+        total = read_on_the_cpu(host, few.size, timed)
         assert total == (~few).sum() and not wrong.copy_to_host()[0], f"wrong bytes, {kind}"
 
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in samples.items()]

@@ -15,6 +15,53 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+# --- The experiment ---
+
+
+def numba_calls(like: np.ndarray) -> SimpleNamespace:
+    """One `library` for the two races below. PyTorch and CuPy have the same four calls."""
+    stream, event, device = cuda.stream(), cuda.event(), cuda.device_array_like(like)
+    return SimpleNamespace(
+        pinned=lambda: cuda.pinned_array_like(like),
+        upload=lambda host: cuda.to_device(host, stream=stream, to=device),
+        download=lambda array, out: array.copy_to_host(out, stream=stream),
+        wait=lambda: (event.record(stream), event.synchronize()),
+    )
+
+
+def read_a_download(library: Any, data: np.ndarray, delay: int) -> dict[str, Any]:
+    """The share of wrong elements, at once and after waiting."""
+    device, out = library.upload(data), library.pinned()
+    np.asarray(out)[:] = 0
+    cuda.synchronize()
+    keep_busy[128, 1](delay)  # the copy queues behind this kernel
+    host = np.asarray(library.download(device, out))
+    early = np.mean(host != data)  # the bug: the copy has not run yet
+    library.wait()
+    return {"read early": early, "read after the wait": np.mean(host != data)}
+
+
+def refill_a_source(
+    library: Any, data: np.ndarray, delay: int, *, pageable: bool, wait: bool, drop: bool
+) -> tuple[Any, bool]:
+    """The share of wrong elements on the GPU, and whether the refill hit the source's memory."""
+    host = np.empty_like(data) if pageable else library.pinned()
+    np.asarray(host)[:], address = data, np.asarray(host).ctypes.data
+    keep_busy[128, 1](delay)
+    device = library.upload(host)
+    if wait:  # the fix
+        library.wait()
+    if drop:
+        del host  # back to the library's pool, from which the next line takes a block
+        host = library.pinned()
+    np.asarray(host)[:] = 0  # the bug: a copy that is still queued will send these zeros
+    cuda.synchronize()
+    wrong = np.mean(cuda.as_cuda_array(device).copy_to_host() != data)
+    return wrong, np.asarray(host).ctypes.data == address
+
+
+# --- Sweeps and bookkeeping ---
+
 DELAY = 150  # milliseconds of GPU work ahead of each copy, so that the CPU always gets there first
 
 
@@ -26,14 +73,7 @@ def keep_busy(milliseconds: int) -> None:
 
 def libraries(like: np.ndarray) -> dict[str, SimpleNamespace]:
     """Each library's asynchronous calls, which all queue behind work in the default stream."""
-    stream, event, device = cuda.stream(), cuda.event(), cuda.device_array_like(like)
-    found = {}
-    found["numba"] = SimpleNamespace(
-        pinned=lambda: cuda.pinned_array_like(like),
-        upload=lambda host: cuda.to_device(host, stream=stream, to=device),
-        download=lambda array, out: array.copy_to_host(out, stream=stream),
-        wait=lambda: (event.record(stream), event.synchronize()),
-    )
+    found = {"numba": numba_calls(like)}
     if torch := optional("torch"):
         found["PyTorch"] = SimpleNamespace(
             pinned=lambda: torch.empty(like.size, dtype=torch.int64, pin_memory=True),
@@ -53,33 +93,12 @@ def libraries(like: np.ndarray) -> dict[str, SimpleNamespace]:
     return found
 
 
-def read(library: Any, data: np.ndarray, delay: int) -> dict[str, Any]:
-    device, out = library.upload(data), library.pinned()
-    np.asarray(out)[:] = 0
-    cuda.synchronize()
-    keep_busy[128, 1](delay)
-    host = np.asarray(library.download(device, out))
-    early = np.mean(host != data)
-    library.wait()
-    return {"read early": early, "read after the wait": np.mean(host != data)}
-
-
-def overwrite(library: Any, data: np.ndarray, delay: int, case: str) -> dict[str, Any]:
-    host = np.empty_like(data) if "pageable" in case else library.pinned()
-    np.asarray(host)[:], address = data, np.asarray(host).ctypes.data
-    keep_busy[128, 1](delay)
-    device = library.upload(host)
-    if "after the wait" in case:
-        library.wait()
-    if "drop" in case:
-        del host  # back to the library's pool, from which the next line takes a block
-        host = library.pinned()
-    np.asarray(host)[:] = 0
-    cuda.synchronize()
-    facts = {case: np.mean(cuda.as_cuda_array(device).copy_to_host() != data)}
-    if "drop" in case:
-        facts[f"{case}, block reused"] = np.asarray(host).ctypes.data == address
-    return facts
+def run_case(case: str, library: Any, data: np.ndarray, delay: int) -> dict[str, Any]:
+    if case == "read":
+        return read_a_download(library, data, delay)
+    options = {option: option in case for option in ("pageable", "wait", "drop")}
+    wrong, reused = refill_a_source(library, data, delay, **options)
+    return {case: wrong, f"{case}, block reused": reused} if options["drop"] else {case: wrong}
 
 
 def measure() -> dict[str, Any]:
@@ -98,10 +117,7 @@ def measure() -> dict[str, Any]:
                         continue  # it has no pool
                     for delay in (0, DELAY):  # the first pass loads code and fills the pools
                         data += 1  # so that nothing left from an earlier pass is right
-                        if case == "read":
-                            shares = read(library, data, delay)
-                        else:
-                            shares = overwrite(library, data, delay, case)
+                        shares = run_case(case, library, data, delay)
                     facts |= {f"{name}: {key}": share for key, share in shares.items()}
     return {"facts": facts}  # each case's number is the share of elements that were wrong
 
