@@ -24,51 +24,63 @@ from numba import cuda
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
 from transfer import release, upload
 
+# --- The experiment ---
+
+
+def contenders(cupy: Any, jax: Any, torch: Any) -> dict[str, Any]:
+    """Ways to upload `host`: to a new device array, or into the existing one, `out`."""
+    ways: dict[str, Any] = {
+        "new, upload": lambda host, _: upload(host),
+        "existing, upload": lambda host, out: upload(host, out),
+        "new, plain: numba": lambda host, _: cuda.to_device(host),
+        "existing, plain: numba": lambda host, out: out.copy_to_device(host),
+        "new, tuned: register": lambda host, _: pin_in_place(host, cuda.device_array_like(host)),
+        "existing, tuned: register": pin_in_place,
+        "pinned": driver_copy,  # the speed to aim for: only this one is given pinned memory
+    }
+    if cupy:
+        ways["new, plain: CuPy"] = lambda host, _: cupy.asarray(host)
+        ways["existing, plain: CuPy"] = lambda host, out: out.set(host)
+    if jax:
+        ways["new, plain: JAX"] = lambda host, _: jax.device_put(host).block_until_ready()
+    if torch:
+        tensor, pin = torch.from_numpy, torch.Tensor.pin_memory  # a copy, into a cached buffer
+        ways["new, plain: PyTorch"] = lambda host, _: tensor(host).cuda()
+        ways["existing, plain: PyTorch"] = lambda host, out: out.copy_(tensor(host))
+        ways["new, tuned: PyTorch"] = lambda host, _: pin(tensor(host)).cuda(non_blocking=True)
+        ways["existing, tuned: PyTorch"] = lambda host, out: out.copy_(pin(tensor(host)), True)
+    return ways
+
+
+def pin_in_place(host: np.ndarray, out: Any) -> Any:
+    assert not driver.cuMemHostRegister(host.ctypes.data, host.nbytes, 0)[0], "cannot register"
+    driver_copy(host, out)
+    driver.cuMemHostUnregister(host.ctypes.data)
+    return out
+
+
+def driver_copy(host: np.ndarray, out: Any) -> Any:
+    driver.cuMemcpyHtoD(out.device_ctypes_pointer.value, host.ctypes.data, host.nbytes)
+    return out
+
+
+# --- Sweeps and bookkeeping ---
+
 ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
 ENOUGH = 0.1  # seconds of samples at one size, after which a slow contender sits out
 CACHING = "new, .*(PyTorch|CuPy|JAX)"  # the ways whose pools must be filled at every size
 
 
-def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each way as `copy(host, out)`, and what turns `out` into a library's own type, untimed."""
-    ways: dict[str, Any] = {}
-    wraps = {}
-    ways["new, upload"] = lambda host, _: upload(host)
-    ways["existing, upload"] = lambda host, out: upload(host, out)
-    ways["new, plain: numba"] = lambda host, _: cuda.to_device(host)
-    ways["existing, plain: numba"] = lambda host, out: out.copy_to_device(host)
-    ways["new, tuned: register"] = lambda host, _: registered(host, cuda.device_array_like(host))
-    ways["existing, tuned: register"], ways["pinned"] = registered, raw
-    if cupy := optional("cupy"):
-        wraps["CuPy"] = cupy.asarray
-        ways["new, plain: CuPy"] = lambda host, _: cupy.asarray(host)
-        ways["existing, plain: CuPy"] = lambda host, out: out.set(host)
-    if jax := optional("jax"):
-        ways["new, plain: JAX"] = lambda host, _: jax.device_put(host).block_until_ready()
-    if torch := optional("torch"):
-        tensor, cached = torch.from_numpy, torch.Tensor.pin_memory
-        wraps["PyTorch"] = lambda out: torch.as_tensor(out, device="cuda")
-        ways["new, plain: PyTorch"] = lambda host, _: tensor(host).cuda()
-        ways["existing, plain: PyTorch"] = lambda host, out: out.copy_(tensor(host))
-        ways["new, tuned: PyTorch"] = lambda host, _: cached(tensor(host)).cuda(non_blocking=True)
-        ways["existing, tuned: PyTorch"] = lambda host, out: out.copy_(cached(tensor(host)), True)
-    return ways, wraps
-
-
-def raw(host: np.ndarray, out: Any) -> Any:
-    driver.cuMemcpyHtoD(out.device_ctypes_pointer.value, host.ctypes.data, host.nbytes)
-    return out
-
-
-def registered(host: np.ndarray, out: Any) -> Any:
-    assert not driver.cuMemHostRegister(host.ctypes.data, host.nbytes, 0)[0], "cannot register"
-    raw(host, out)
-    driver.cuMemHostUnregister(host.ctypes.data)
-    return out
-
-
 def measure() -> dict[str, Any]:
-    largest, (ways, wraps) = size_that_fits(2**32), contenders()
+    if sys.platform != "linux":
+        return {"not_applicable": "It uses Linux's calls to choose its cores."}
+    largest = size_that_fits(2**32)
+    cupy, jax, torch = map(optional, ["cupy", "jax", "torch"])
+    ways = contenders(cupy, jax, torch)
+    wraps: dict[str, Any] = {  # turn `out` into a library's own type, untimed
+        "CuPy": lambda out: cupy.asarray(out),
+        "PyTorch": lambda out: torch.as_tensor(out, device="cuda"),
+    }
     nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
     data = random_data(largest)
     expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))

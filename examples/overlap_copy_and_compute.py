@@ -23,6 +23,8 @@ from numba import cuda, uint32
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
 from pipeline import pipeline
 
+# --- The experiment ---
+
 
 @cuda.jit
 def scramble(source: Any, out: Any, steps: int) -> None:
@@ -33,25 +35,41 @@ def scramble(source: Any, out: Any, steps: int) -> None:
         out[index] = value
 
 
+def launch_scramble(steps: int, chunk_in: Any, chunk_out: Any, stream: Any = 0) -> None:
+    """The `launch` below, once `steps` is set to make the kernel about as long as a copy."""
+    scramble[max(128, chunk_in.size // 1024), 256, stream](chunk_in, chunk_out, steps)
+
+
+def in_turn(launch: Any, source: Any, out: Any, device_in: Any, device_out: Any) -> None:
+    """Each step waits for the one before it, although `source` and `out` are pinned."""
+    device_in.copy_to_device(source)
+    launch(device_in, device_out)
+    device_out.copy_to_host(out)
+
+
+def overlapped(launch: Any, source: Any, out: Any, chunk_bytes: int | None = None) -> None:
+    """On three streams: one chunk goes up, one is in the kernel, and one comes down."""
+    pipeline(launch, source, out, chunk_bytes=chunk_bytes)
+
+
+def copy_both_ways(source: Any, out: Any, device_in: Any, result: Any, up: Any, down: Any) -> None:
+    """The floor: on two streams, the link carries an upload and a download at once."""
+    device_in.copy_to_device(source, stream=up)
+    result.copy_to_host(out, stream=down)
+
+
+# --- Sweeps and bookkeeping ---
+
+
 def measure() -> dict[str, Any]:
+    if sys.platform != "linux":
+        return {"not_applicable": "It uses Linux's calls to choose its cores."}
     nbytes, samples, steps = size_that_fits(2**30), defaultdict(list), 256
     data = random_data(nbytes).view(np.uint32)
     source, out, pageable = cuda.pinned_array_like(data), cuda.pinned_array_like(data), data.copy()
     source[:] = data
     device_in, device_out, expected = (cuda.device_array_like(data) for _ in range(3))
     up, down, wrong = cuda.stream(), cuda.stream(), cuda.to_device(np.zeros(1))
-
-    def launch(chunk_in: Any, chunk_out: Any, stream: Any = 0) -> None:
-        scramble[max(128, chunk_in.size // 1024), 256, stream](chunk_in, chunk_out, steps)
-
-    def serial() -> None:
-        device_in.copy_to_device(source)
-        launch(device_in, device_out)
-        device_out.copy_to_host(out)
-
-    def both_ways() -> None:
-        device_in.copy_to_device(source, stream=up)
-        expected.copy_to_host(out, stream=down)
 
     def timed(
         call: Callable[[], object],
@@ -71,29 +89,34 @@ def measure() -> dict[str, Any]:
             device_out.copy_to_host(result)
         return took
 
-    upload, kernel = partial(device_in.copy_to_device, source), partial(launch, device_in, expected)
+    def kernel() -> None:
+        launch_scramble(steps, device_in, expected)
+
+    upload = partial(device_in.copy_to_device, source)
     kernel()
     for _ in range(3):  # make the kernel about as long as a copy
         steps = max(1, round(steps * timed(upload) / timed(kernel)))
-    whole = partial(pipeline, launch, source, out)
+    launch = partial(launch_scramble, steps)
+    serial = partial(in_turn, launch, source, out, device_in, device_out)
+    both_ways = partial(copy_both_ways, source, out, device_in, expected, up, down)
+    pipelined = partial(overlapped, launch, source, out)
     for turn in range(7):
         ways: list[Any] = [
             ("upload", nbytes, upload, None),
             ("kernel", nbytes, kernel, None),
             ("two-way copy", nbytes, both_ways, out),
             ("serial", nbytes, serial, out),
-            ("pipeline", nbytes, whole, out),
+            ("pipeline", nbytes, pipelined, out),
         ]
         if turn == 1:
-            ways += [("pageable ends", nbytes, partial(pipeline, launch, data, pageable), pageable)]
+            unpinned = partial(overlapped, launch, data, pageable)
+            ways += [("pageable ends", nbytes, unpinned, pageable)]
             sizes = [nbytes // 4**n for n in range(6)]
-            ways += [
-                ("by chunk", size, partial(whole, chunk_bytes=size), out) for size in 2 * sizes
-            ]
+            ways += [("by chunk", size, partial(pipelined, size), out) for size in 2 * sizes]
         for series, x, call, result in ways:
             samples[series, x].append(timed(call, result))
     cores = sorted(os.sched_getaffinity(0))
-    priced: list[Any] = [("serial", serial), ("pipeline", whole)]
+    priced: list[Any] = [("serial", serial), ("pipeline", pipelined)]
     for series, call in 2 * priced:
         for few in [count for count in (2, 4) if count < len(cores)]:
             os.sched_setaffinity(0, cores[:few])  # one thread does all the work

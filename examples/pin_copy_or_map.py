@@ -25,8 +25,9 @@ from pinned_empty import pinned_empty
 from transfer import download, upload
 from zero_copy import device_view
 
-WORKLOADS, SEED = 30, 2
-BLOCKS, THREADS = 1024, 256
+# --- The experiment ---
+
+# The five strategies for an upload. `host` is an ordinary array that crosses `transfers` times.
 
 
 def plain_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
@@ -36,25 +37,11 @@ def plain_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callabl
         cuda.synchronize()
 
 
-def plain_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
-    for _ in range(transfers):
-        kernels(device)
-        cuda.synchronize()
-        device.copy_to_host(host)
-
-
 def threads_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
     for _ in range(transfers):
         upload(host, out=device)
         kernels(device)
         cuda.synchronize()
-
-
-def threads_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
-    for _ in range(transfers):
-        kernels(device)
-        cuda.synchronize()
-        download(device, out=host)
 
 
 def buffer_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
@@ -66,6 +53,42 @@ def buffer_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callab
         cuda.synchronize()
 
 
+def pin_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    with pin(host):
+        for _ in range(transfers):
+            device.copy_to_device(host)
+            kernels(device)
+            cuda.synchronize()
+
+
+def map_either_way(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    with pin(host):
+        view = device_view(host)  # in place of `device`
+        for _ in range(transfers):
+            kernels(view)
+            cuda.synchronize()  # before the CPU touches `host` again
+
+
+# --- Sweeps and bookkeeping ---
+
+WORKLOADS, SEED = 30, 2
+BLOCKS, THREADS = 1024, 256
+
+
+def plain_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        kernels(device)
+        cuda.synchronize()
+        device.copy_to_host(host)
+
+
+def threads_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
+    for _ in range(transfers):
+        kernels(device)
+        cuda.synchronize()
+        download(device, out=host)
+
+
 def buffer_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
     buffer = pinned_empty(host.shape, host.dtype)
     for _ in range(transfers):
@@ -75,28 +98,12 @@ def buffer_download(host: np.ndarray, device: Any, transfers: int, kernels: Call
         host[:] = buffer
 
 
-def pin_upload(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
-    with pin(host):
-        for _ in range(transfers):
-            device.copy_to_device(host)
-            kernels(device)
-            cuda.synchronize()
-
-
 def pin_download(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
     with pin(host):
         for _ in range(transfers):
             kernels(device)
             cuda.synchronize()
             device.copy_to_host(host)
-
-
-def map_either_way(host: np.ndarray, device: Any, transfers: int, kernels: Callable) -> None:
-    with pin(host):
-        view = device_view(host)  # in place of `device`
-        for _ in range(transfers):
-            kernels(view)
-            cuda.synchronize()  # before the CPU touches `host` again
 
 
 STRATEGIES = {

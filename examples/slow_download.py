@@ -9,13 +9,13 @@ import ctypes
 import importlib
 import os
 import re
-import resource
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,60 +26,72 @@ from numba import cuda
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
 from transfer import download
 
-ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
-ENOUGH = 0.1  # seconds of samples at one size, after which a slow contender sits out
-CACHING = "download|left pinned"  # the ways that keep buffers, which must exist at every size
-memcmp = ctypes.CDLL(None).memcmp  # unlike NumPy, it compares without a temporary
+# --- The experiment ---
 
 
-def contenders() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each way as `copy(device, out)`, and what turns `device` into a library's type, untimed."""
-    ways: dict[str, Any] = {}
-    wraps = {}
-    ways["new, download"] = lambda device, _: download(device)
-    ways["existing, download"] = lambda device, out: download(device, out)
-    ways["new, plain: numba"] = lambda device, _: device.copy_to_host()
-    ways["existing, plain: numba"] = lambda device, out: device.copy_to_host(out)
-    ways["new, tuned: register"] = lambda device, out: registered(device, np.empty_like(out))
-    ways["existing, tuned: register"], ways["pinned"] = registered, raw
-    if cupy := optional("cupy"):
-        wraps["CuPy"] = cupy.asarray
+def contenders(cupy: Any, jax: Any, torch: Any) -> dict[str, Any]:
+    """Ways to download `device`: to a new array, which has no pages yet, or into a used `out`."""
+    ways: dict[str, Any] = {
+        "new, download": lambda device, _: download(device),
+        "existing, download": lambda device, out: download(device, out),
+        "new, plain: numba": lambda device, _: device.copy_to_host(),
+        "existing, plain: numba": lambda device, out: device.copy_to_host(out),
+        "new, tuned: register": lambda device, out: pin_in_place(device, np.empty_like(out)),
+        "existing, tuned: register": pin_in_place,
+        "pinned": driver_copy,  # the speed to aim for: only this one is given pinned memory
+    }
+    if cupy:
         ways["new, plain: CuPy"] = lambda device, _: device.get()
         ways["existing, plain: CuPy"] = lambda device, out: device.get(out=out)
-    if jax := optional("jax"):
-        wraps["JAX"] = lambda device: jax.numpy.array(device).block_until_ready()
+    if jax:
         ways["new, plain: JAX"] = lambda device, _: jax.device_get(device)
-    if torch := optional("torch"):
+    if torch:
 
-        def cached(device: Any, _: object = None) -> Any:
+        def into_cache(device: Any, _: object = None) -> Any:
             return torch.empty(device.shape, dtype=device.dtype, pin_memory=True).copy_(device)
 
         def through_cache(device: Any, out: np.ndarray) -> Any:
-            return torch.from_numpy(out).copy_(cached(device))
+            return torch.from_numpy(out).copy_(into_cache(device))
 
-        wraps["PyTorch"] = lambda device: torch.as_tensor(device, device="cuda")
         ways["new, plain: PyTorch"] = lambda device, _: device.cpu()
         ways["existing, plain: PyTorch"] = lambda device, out: torch.from_numpy(out).copy_(device)
-        ways["left pinned: PyTorch"] = cached
+        ways["left pinned: PyTorch"] = into_cache
         ways["new, tuned: PyTorch"] = lambda device, out: through_cache(device, np.empty_like(out))
         ways["existing, tuned: PyTorch"] = through_cache
-    return ways, wraps
+    return ways
 
 
-def raw(device: Any, out: np.ndarray) -> np.ndarray:
-    driver.cuMemcpyDtoH(out.ctypes.data, device.device_ctypes_pointer.value, out.nbytes)
-    return out
-
-
-def registered(device: Any, out: np.ndarray) -> np.ndarray:
+def pin_in_place(device: Any, out: np.ndarray) -> np.ndarray:
     assert not driver.cuMemHostRegister(out.ctypes.data, out.nbytes, 0)[0], "cannot register"
-    raw(device, out)
+    driver_copy(device, out)
     driver.cuMemHostUnregister(out.ctypes.data)
     return out
 
 
+def driver_copy(device: Any, out: np.ndarray) -> np.ndarray:
+    driver.cuMemcpyDtoH(out.ctypes.data, device.device_ctypes_pointer.value, out.nbytes)
+    return out
+
+
+# --- Sweeps and bookkeeping ---
+
+ROUNDS = 5  # each with a new pinned allocation, since their speeds differ
+ENOUGH = 0.1  # seconds of samples at one size, after which a slow contender sits out
+CACHING = "download|left pinned"  # the ways that keep buffers, which must exist at every size
+
+
 def measure() -> dict[str, Any]:
-    largest, (ways, wraps) = size_that_fits(2**32), contenders()
+    if sys.platform != "linux":
+        return {"not_applicable": "It uses Linux's calls to count faults and choose its cores."}
+    largest = size_that_fits(2**32)
+    cupy, jax, torch = map(optional, ["cupy", "jax", "torch"])
+    ways = contenders(cupy, jax, torch)
+    wraps: dict[str, Any] = {  # turn `device` into a library's own type, untimed
+        "CuPy": lambda device: cupy.asarray(device),
+        "JAX": lambda device: jax.numpy.array(device).block_until_ready(),
+        "PyTorch": lambda device: torch.as_tensor(device, device="cuda"),
+    }
+    check = partial(check_and_poison, ctypes.CDLL(None).memcmp)
     nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
     data = random_data(largest)
     device, pageable, checkers = cuda.to_device(data), np.empty_like(data), ThreadPoolExecutor(16)
@@ -110,8 +122,8 @@ def measure() -> dict[str, Any]:
         for result, part in results:
             count = min(16, max(1, size // 2**22))
             pieces = [np.split(array, count) for array in (np.asarray(result), data[part])]
-            check = checkers.map if count > 1 else map
-            assert all(check(check_and_poison, *pieces)), f"wrong bytes from {way}"
+            map_pieces = checkers.map if count > 1 else map
+            assert all(map_pieces(check, *pieces)), f"wrong bytes from {way}"
 
     sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
     for turn in range(1 + ROUNDS):
@@ -144,10 +156,13 @@ def measure() -> dict[str, Any]:
 
 
 def page_faults() -> int:
+    import resource  # Windows has none
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def check_and_poison(result: np.ndarray, expected: np.ndarray) -> bool:
+def check_and_poison(memcmp: Any, result: np.ndarray, expected: np.ndarray) -> bool:
+    """Unlike NumPy, `memcmp` compares without a temporary."""
     assert result.shape == expected.shape and result.dtype == expected.dtype
     right = not memcmp(result.ctypes, expected.ctypes, ctypes.c_size_t(expected.nbytes))
     if result.flags.writeable:
