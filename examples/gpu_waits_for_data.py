@@ -9,6 +9,7 @@ import importlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +23,50 @@ from numba import cuda
 
 STEPS, ROWS = 8, 32  # steps in a turn, and samples in a batch
 torch: Any = None  # imported by measure()
+
+# --- The experiment ---
+
+
+def start_loader(dataset: list[Any], workers: int, pin: bool) -> Any:
+    return iter(torch.utils.data.DataLoader(dataset, ROWS, num_workers=workers, pin_memory=pin))
+
+
+def ways_to_feed(pageable: Iterator[Any], pinned: Iterator[Any]) -> dict[str, Any]:
+    """Each gives `train` its batches, on the GPU, from a loader without or with `pin_memory`."""
+    return {
+        "plain": lambda: upload_each(islice(pageable, STEPS)),
+        "prefetched, not pinned": lambda: prefetch(islice(pageable, STEPS)),
+        "pinned": lambda: upload_each(islice(pinned, STEPS)),
+        "non-blocking": lambda: upload_each(islice(pinned, STEPS), non_blocking=True),
+        "prefetched": lambda: prefetch(islice(pinned, STEPS)),
+    }
+
+
+def upload_each(batches: Iterable[Any], non_blocking: bool = False) -> Iterator[Any]:
+    """The usual loop, in which an upload takes its turn between two steps."""
+    for batch in batches:
+        yield {key: tensor.to("cuda", non_blocking=non_blocking) for key, tensor in batch.items()}
+
+
+def train(batches: Iterable[Any], expected: list[Any], reads_loss: bool) -> float:
+    """Seconds a step, on the GPU's clock. A step is a fixed delay and a check of its batch."""
+    wrong, ends = torch.zeros((), dtype=torch.bool, device="cuda"), []
+    for batch, wanted in zip(batches, expected, strict=True):
+        wrong |= (batch["image"] != wanted["image"]).any()  # has it arrived?
+        torch.cuda._sleep(24_000_000)  # clock cycles, in place of a model
+        for key, tensor in batch.items():
+            wrong |= (tensor != wanted[key]).any()  # is it still there?
+            tensor.zero_()  # a later batch gets this memory
+        ends.append(torch.cuda.Event(enable_timing=True))
+        ends[-1].record()
+        if reads_loss:
+            wrong.item()  # like `loss.item()`, it waits for the GPU
+    assert not wrong.item(), "a batch was wrong"
+    # The first step starts cold, and in the last one `prefetch` has nothing to upload.
+    return float(ends[0].elapsed_time(ends[-2])) / 1000 / (STEPS - 2)
+
+
+# --- Sweeps and bookkeeping ---
 
 
 def prefetch(batches: Iterable[Any], device: Any = "cuda") -> Iterator[Any]:
@@ -54,30 +99,9 @@ def prefetch(batches: Iterable[Any], device: Any = "cuda") -> Iterator[Any]:
         side.synchronize()  # a loop that ends early leaves an upload in flight
 
 
-def in_turn(batches: Iterable[Any], non_blocking: bool = False) -> Iterator[Any]:
-    for batch in batches:
-        yield {key: tensor.to("cuda", non_blocking=non_blocking) for key, tensor in batch.items()}
-
-
-def train(batches: Iterable[Any], expected: list[Any], reads_loss: bool) -> float:
-    """Seconds a step, on the GPU's clock. A step is a fixed delay and a check of its batch."""
-    wrong, ends = torch.zeros((), dtype=torch.bool, device="cuda"), []
-    for batch, wanted in zip(batches, expected, strict=True):
-        wrong |= (batch["image"] != wanted["image"]).any()  # has it arrived?
-        torch.cuda._sleep(24_000_000)  # clock cycles, in place of a model
-        for key, tensor in batch.items():
-            wrong |= (tensor != wanted[key]).any()  # is it still there?
-            tensor.zero_()  # a later batch gets this memory
-        ends.append(torch.cuda.Event(enable_timing=True))
-        ends[-1].record()
-        if reads_loss:
-            wrong.item()
-    assert not wrong.item(), "a batch was wrong"
-    # The first step starts cold, and in the last one `prefetch` has nothing to upload.
-    return float(ends[0].elapsed_time(ends[-2])) / 1000 / (STEPS - 2)
-
-
 def measure() -> dict[str, Any]:
+    if sys.platform != "linux":
+        return {"not_applicable": "It needs Linux's /dev/shm."}
     global torch
     if not (torch := optional("torch")):
         return {"not_applicable": "It needs PyTorch, built for CUDA."}
@@ -88,10 +112,7 @@ def measure() -> dict[str, Any]:
     images = torch.from_numpy(np.random.default_rng(0).integers(1, 2**63, STEPS * nbytes // 8))
     data = {"image": images.view(STEPS * ROWS, -1), "label": torch.arange(1, STEPS * ROWS + 1)}
     dataset = 16 * [{key: data[key][row] for key in data} for row in range(STEPS * ROWS)]
-    pageable, pinned = (
-        iter(torch.utils.data.DataLoader(dataset, ROWS, num_workers=workers, pin_memory=pin))
-        for pin in (False, True)
-    )
+    pageable, pinned = (start_loader(dataset, workers, pin) for pin in (False, True))
     large = STEPS * [{key: torch.cat(2 * [tensor]).pin_memory() for key, tensor in data.items()}]
     whole = {key: tensor.to("cuda") for key, tensor in large[0].items()}
     parts = [{key: whole[key].split(ROWS)[step] for key in whole} for step in range(STEPS)]
@@ -99,17 +120,10 @@ def measure() -> dict[str, Any]:
     def on_the_gpu(batches: list[Any]) -> list[Any]:
         return [{key: tensor.clone() for key, tensor in batch.items()} for batch in batches]
 
-    ways: dict[str, Any] = {
-        "compute alone": lambda: on_the_gpu(parts),
-        "plain": lambda: in_turn(islice(pageable, STEPS)),
-        "prefetched, not pinned": lambda: prefetch(islice(pageable, STEPS)),
-        "pinned": lambda: in_turn(islice(pinned, STEPS)),
-        "non-blocking": lambda: in_turn(islice(pinned, STEPS), non_blocking=True),
-        "prefetched": lambda: prefetch(islice(pinned, STEPS)),
-    }
+    ways = {"compute alone": lambda: on_the_gpu(parts), **ways_to_feed(pageable, pinned)}
     large_ways: dict[str, Any] = {  # large batches that are in pinned memory already
         "compute alone": lambda: on_the_gpu(STEPS * [whole]),
-        "non-blocking": lambda: in_turn(large, non_blocking=True),
+        "non-blocking": lambda: upload_each(large, non_blocking=True),
         "prefetched": lambda: prefetch(large),
     }
     train(ways["plain"](), parts, True)  # warm up

@@ -9,6 +9,7 @@ import importlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +21,42 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+# --- The experiment ---
+
 WAYS: dict[str, Any] = {
     "plain": lambda tensor: tensor.to("cuda"),
     "non_blocking": lambda tensor: tensor.to("cuda", non_blocking=True),
     "pin_memory": lambda tensor: tensor.pin_memory().to("cuda", non_blocking=True),
+    # These two are given a tensor that was pinned before the clock started.
     "pinned, plain": lambda pinned: pinned.to("cuda"),
     "pinned, non_blocking": lambda pinned: pinned.to("cuda", non_blocking=True),
 }
+
+
+def time_until_arrival(torch: Any, upload: Any, tensors: Any) -> tuple[list[Any], float]:
+    start = time.perf_counter()
+    results = [upload(tensor) for tensor in tensors]
+    torch.cuda.current_stream().synchronize()
+    return results, time.perf_counter() - start
+
+
+def time_behind_a_kernel(milliseconds: int, upload: Any, tensors: Any) -> tuple[list[Any], float]:
+    """Only until the calls return: one that blocks has to wait for the kernel too."""
+    keep_busy[128, 1](milliseconds)
+    start = time.perf_counter()
+    results = [upload(tensor) for tensor in tensors]
+    return results, time.perf_counter() - start
+
+
+def time_next_batch(torch: Any, loader: Any) -> tuple[Any, float]:
+    """With workers and `pin_memory=True`, a thread has pinned the batch during the last step."""
+    start = time.perf_counter()
+    result = next(loader).to("cuda", non_blocking=True)
+    torch.cuda.current_stream().synchronize()
+    return result, time.perf_counter() - start
+
+
+# --- Sweeps and bookkeeping ---
 
 
 @cuda.jit
@@ -36,6 +66,8 @@ def keep_busy(milliseconds: int) -> None:
 
 
 def measure() -> dict[str, Any]:
+    if sys.platform != "linux":
+        return {"not_applicable": "It needs Linux's /dev/shm."}
     if not (torch := optional("torch")):
         return {"not_applicable": "It needs PyTorch, built for CUDA."}
     if cuda.get_current_device().compute_capability < (7, 0):
@@ -53,12 +85,10 @@ def measure() -> dict[str, Any]:
         source = data[cursor : cursor + length]
         tensors = (source.pin_memory() if way.startswith("pinned") else source).chunk(count)
         if delay:
-            keep_busy[128, 1](delay)
-        start = time.perf_counter()
-        results = [WAYS[way](tensor) for tensor in tensors]
-        if not delay:
-            torch.cuda.current_stream().synchronize()
-        samples[series, x, size].append((time.perf_counter() - start) / count)
+            results, took = time_behind_a_kernel(delay, WAYS[way], tensors)
+        else:
+            results, took = time_until_arrival(torch, WAYS[way], tensors)
+        samples[series, x, size].append(took / count)
         assert torch.equal(torch.cat(results), expected[cursor : cursor + length]), series
         results[0].zero_()  # the next result gets this memory
         torch.cuda.synchronize()
@@ -96,10 +126,7 @@ def measure() -> dict[str, Any]:
         loader = iter(torch.utils.data.DataLoader(rows, 16, num_workers=workers, pin_memory=pin))
         series = f"DataLoader, {'workers' if workers else 'no workers'}, pin_memory={pin}"
         for step, wanted in enumerate(expected[: rows.numel()].chunk(10)):
-            start = time.perf_counter()
-            result = next(loader).to("cuda", non_blocking=True)
-            torch.cuda.current_stream().synchronize()
-            took = time.perf_counter() - start
+            result, took = time_next_batch(torch, loader)
             samples[series if step > 2 else "warm-up", batch, batch].append(took)
             assert torch.equal(result.ravel(), wanted), series
             time.sleep(0.02)  # stands for a training step, during which the loader can work
