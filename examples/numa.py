@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import re
+import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
@@ -19,8 +20,43 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def pin_on_node(cores: set[int], pin: Any, data: np.ndarray, undo: ExitStack) -> list[np.ndarray]:
+    """Four copies of `data`, made on one node's cores by `allocate` or by `register`."""
+    os.sched_setaffinity(0, cores)  # Linux takes new pages from the thread's node
+    return [pin(data, undo) for _ in range(4)]
+
+
+def allocate(data: np.ndarray, undo: ExitStack) -> np.ndarray:
+    address = call(driver.cuMemHostAlloc, data.nbytes, 0)  # this call places the pages
+    undo.callback(call, driver.cuMemFreeHost, address)
+    host = np.asarray((ctypes.c_int64 * data.size).from_address(address))
+    host[:] = data
+    return host
+
+
+def register(data: np.ndarray, undo: ExitStack) -> np.ndarray:
+    host = np.frombuffer(mmap.mmap(-1, data.nbytes), data.dtype)
+    host[:] = data  # the first write places each page
+    call(driver.cuMemHostRegister, host.ctypes.data, data.nbytes, 0)
+    undo.callback(lambda: call(driver.cuMemHostUnregister, host.ctypes.data))
+    return host
+
+
+def time_upload(host: np.ndarray, device: Any) -> float:
+    return timed(driver.cuMemcpyHtoD, device, host.ctypes.data, host.nbytes)
+
+
+def time_download(host: np.ndarray, device: Any) -> float:
+    return timed(driver.cuMemcpyDtoH, host.ctypes.data, device, host.nbytes)
+
+
+# --- Sweeps and bookkeeping ---
+
 NODES, PAGES = Path("/sys/devices/system/node"), Path("/proc/self/numa_maps")
-WAYS = ["allocated", "registered"]
+WAYS = {"allocated": allocate, "registered": register}
 
 
 def call(function: Any, *arguments: Any) -> Any:
@@ -54,20 +90,6 @@ def node_of(arrays: list[np.ndarray]) -> int:
     return max(pages, key=pages.__getitem__, default=-1)
 
 
-def pinned_copy(data: np.ndarray, way: str, undo: ExitStack) -> np.ndarray:
-    if way == "allocated":
-        address = call(driver.cuMemHostAlloc, data.nbytes, 0)
-        undo.callback(call, driver.cuMemFreeHost, address)
-        host = np.asarray((ctypes.c_int64 * data.size).from_address(address))
-        host[:] = data
-    else:
-        host = np.frombuffer(mmap.mmap(-1, data.nbytes), data.dtype)
-        host[:] = data  # the first write places each page
-        call(driver.cuMemHostRegister, host.ctypes.data, data.nbytes, 0)
-        undo.callback(lambda: call(driver.cuMemHostUnregister, host.ctypes.data))
-    return host
-
-
 def timed(copy: Any, *arguments: Any) -> float:
     call(driver.cuCtxSynchronize)
     start = time.perf_counter()
@@ -77,6 +99,8 @@ def timed(copy: Any, *arguments: Any) -> float:
 
 
 def measure() -> dict[str, Any]:
+    if sys.platform != "linux":
+        return {"not_applicable": "It reads Linux's /proc and /sys."}
     if not PAGES.exists() or not (cores := usable_nodes()):
         return {"not_applicable": "It needs a Linux kernel that shows NUMA nodes."}
     nbytes = size_that_fits(2**30) // 16  # each node gets eight buffers
@@ -93,29 +117,26 @@ def measure() -> dict[str, Any]:
         undo.callback(call, driver.cuMemFree, device)
         undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         for node, way in product(nodes, WAYS):
-            os.sched_setaffinity(0, cores[node])  # Linux takes new pages from the thread's node
-            buffers = [pinned_copy(data, way, undo) for _ in range(4)]
+            buffers = pin_on_node(cores[node], WAYS[way], data, undo)
             facts[f"{way} from node {node}: lands on"] = node_of(buffers)
             hosts |= {(way, node, number): host for number, host in enumerate(buffers, 1)}
         os.sched_setaffinity(0, cores[nodes[0]])
 
         for host in hosts.values():  # a round trip that checks both directions, and warms up
             call(driver.cuMemsetD8, device, 0, nbytes)
-            timed(driver.cuMemcpyHtoD, device, host.ctypes.data, nbytes)
+            time_upload(host, device)
             host[:] = 0
-            timed(driver.cuMemcpyDtoH, host.ctypes.data, device, nbytes)
+            time_download(host, device)
             assert np.array_equal(host, data), "wrong bytes"
         for _ in range(5):
             for (way, node, number), host in hosts.items():
-                took = timed(driver.cuMemcpyHtoD, device, host.ctypes.data, nbytes)
+                took = time_upload(host, device)
                 samples[f"{way} upload", node].append(took)
                 if node == nodes[0]:
                     samples[f"{way} upload, each buffer", number].append(took)
             for (way, node, _number), host in hosts.items():
-                took = timed(driver.cuMemcpyDtoH, host.ctypes.data, device, nbytes)
-                samples[f"{way} download", node].append(took)
-            took = timed(driver.cuMemcpyHtoD, device, data.ctypes.data, nbytes)
-            samples["pageable upload", nbytes].append(took)
+                samples[f"{way} download", node].append(time_download(host, device))
+            samples["pageable upload", nbytes].append(time_upload(data, device))
         assert all(np.array_equal(host, data) for host in hosts.values()), "wrong bytes"
     timings = [dict(series=s, x=x, bytes=nbytes, seconds=t) for (s, x), t in samples.items()]
     return {"facts": facts, "timings": timings}

@@ -10,7 +10,6 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,40 +20,61 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # 
 from pin import pin
 from transfer import upload
 
+# --- The experiment ---
+
+
+def plain(host: np.ndarray, out: Any, copies: int) -> None:
+    for _ in range(copies):
+        out.copy_to_device(host)
+
+
+def pinned_in_place(host: np.ndarray, out: Any, copies: int) -> None:
+    with pin(host):  # pinning and unpinning are timed too, and are paid once for all the copies
+        for _ in range(copies):
+            out.copy_to_device(host)
+
+
+def through_threads(host: np.ndarray, out: Any, copies: int) -> None:
+    for _ in range(copies):
+        upload(host, out)
+
+
+def on_small_pages(data: np.ndarray) -> np.ndarray:
+    """A copy with more pages to pin. NumPy asks for huge pages; most code does not."""
+    mapping = mmap.mmap(-1, data.nbytes, access=mmap.ACCESS_COPY)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    copy = np.frombuffer(mapping, data.dtype)
+    copy[:] = data
+    return copy
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def measure() -> dict[str, Any]:
     nbytes, samples, cursor = size_that_fits(2**28), defaultdict(list), 0
     # Copies rotate through four times their size, so that none finds its bytes in a cache.
     data = random_data(4 * nbytes).view(np.int64)
-    mapping = mmap.mmap(-1, data.nbytes, access=mmap.ACCESS_COPY)
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        mapping.madvise(mmap.MADV_NOHUGEPAGE)  # NumPy asks for huge pages; most code does not
-    small_pages = np.frombuffer(mapping, np.int64)
-    small_pages[:] = data
+    small_pages = on_small_pages(data)
     expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))
     device = cuda.device_array_like(data)
     check_and_poison[1024, 256](device, device, wrong)
-
-    def plain(host: np.ndarray, out: Any) -> None:
-        out.copy_to_device(host)
-
-    ways: dict[str, Any] = {
-        "plain": (data, nullcontext, plain),
-        "pin": (data, pin, plain),
-        "pin, small pages": (small_pages, pin, plain),
-        "upload": (data, nullcontext, upload),
+    ways = {
+        "plain": (data, plain),
+        "pin": (data, pinned_in_place),
+        "pin, small pages": (small_pages, pinned_in_place),
+        "upload": (data, through_threads),
     }
 
     def time_copies(way: str, size: int, copies: int) -> float:
         nonlocal cursor
-        (source, block, copy), length = ways[way], size // 8
+        (source, send), length = ways[way], size // 8
         cursor = (cursor // length + 1) * length % data.size
         part = slice(cursor, cursor + length)
         host, out = source[part], device[part]
         start = time.perf_counter()
-        with block(host):
-            for _ in range(copies):
-                copy(host, out)
+        send(host, out, copies)
         cuda.synchronize()
         took = time.perf_counter() - start
         check_and_poison[1024, 256](out, expected[part], wrong)

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from zero_copy import device_view
 
 BLOCKS, THREADS = 1024, 256
 
+# --- The experiment ---
+
 
 @cuda.jit
 def add_up(array: Any, sums: Any) -> None:
@@ -30,25 +33,46 @@ def add_up(array: Any, sums: Any) -> None:
     sums[cuda.grid(1)] = total
 
 
+def ways_to_launch(data: np.ndarray) -> dict[str, Any]:
+    pinned, mapped = cuda.pinned_array_like(data), cuda.mapped_array_like(data)
+    pinned[:] = np.asarray(mapped)[:] = data
+    return {
+        # numba takes these two for device arrays, so the kernel reads the host's memory.
+        "device_view": lambda sums: add_up[BLOCKS, THREADS](device_view(pinned), sums),
+        "mapped_array": lambda sums: add_up[BLOCKS, THREADS](mapped, sums),
+        # This is a plain ndarray to numba, which copies it to the GPU and back.
+        "pinned_array": lambda sums: add_up[BLOCKS, THREADS](pinned, sums),
+    }
+
+
+def peak_gpu_bytes(context: Any, launch: Any) -> int:
+    """numba's copy lasts only as long as the launch, so watch from another thread."""
+    free: list[int] = [context.get_memory_info().free]
+    with ThreadPoolExecutor(1) as thread:
+        launches = thread.submit(lambda: [launch() for _ in range(3)])
+        while not launches.done():
+            free.append(context.get_memory_info().free)
+            time.sleep(1e-4)
+        launches.result()
+    return free[0] - min(free)
+
+
+# --- Sweeps and bookkeeping ---
+
+
 def measure() -> dict[str, Any]:
     nbytes, samples = size_that_fits(2**28), defaultdict(list)
     data = np.random.default_rng(0).integers(1, 2**30, nbytes // 8)
-    pinned, mapped = cuda.pinned_array_like(data), cuda.mapped_array_like(data)
-    pinned[:] = np.asarray(mapped)[:] = data
-    arguments = {
-        "device_view": lambda: device_view(pinned),
-        "mapped_array": lambda: mapped,
-        "pinned_array": lambda: pinned,
-    }
+    ways = ways_to_launch(data)
     total, blank = data.sum(), np.zeros(BLOCKS * THREADS, np.int64)
     sums = cuda.to_device(blank)
     add_up[BLOCKS, THREADS](cuda.to_device(blank), sums)
 
-    def launch(kind: str) -> float:
+    def time_launch(kind: str) -> float:
         sums.copy_to_device(blank)
         cuda.synchronize()
         start = time.perf_counter()
-        add_up[BLOCKS, THREADS](arguments[kind](), sums)
+        ways[kind](sums)
         cuda.synchronize()
         took = time.perf_counter() - start
         assert sums.copy_to_host().sum() == total, "wrong sum"
@@ -58,20 +82,12 @@ def measure() -> dict[str, Any]:
     context = cuda.current_context()
     with warnings.catch_warnings(record=True) as caught, cuda.defer_cleanup():
         warnings.simplefilter("always")
-        for kind in arguments:
-            # numba's copy lasts only as long as the launch, so watch from another thread.
-            free = [context.get_memory_info().free]
-            with ThreadPoolExecutor(1) as thread:
-                launches = thread.submit(list, map(launch, [kind] * 3))
-                while not launches.done():
-                    free.append(context.get_memory_info().free)
-                    time.sleep(1e-4)
-                launches.result()
-            facts[f"GPU bytes, {kind}"] = free[0] - min(free)
+        for kind in ways:
+            facts[f"GPU bytes, {kind}"] = peak_gpu_bytes(context, partial(time_launch, kind))
             facts[f"warned, {kind}"] = any("Host array" in str(each.message) for each in caught)
             caught.clear()
-        for kind in 7 * list(arguments):
-            samples[kind].append(launch(kind))
+        for kind in 7 * list(ways):
+            samples[kind].append(time_launch(kind))
     timings = [dict(series=s, x=nbytes, bytes=nbytes, seconds=t) for s, t in samples.items()]
     return {"facts": facts, "timings": timings}
 

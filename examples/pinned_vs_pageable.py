@@ -17,12 +17,44 @@ from numba import cuda
 
 ALLOCATIONS = 5  # speed differs from one pinned allocation to the next
 
+# --- The experiment ---
+
+
+def allocate_like(data: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Only the allocation differs: the same calls copy both kinds of array."""
+    pageable = np.empty_like(data)
+    pinned = [cuda.pinned_array_like(data) for _ in range(ALLOCATIONS)]
+    return pageable, pinned
+
+
+def time_upload(device: Any, host: np.ndarray) -> float:
+    start = time.perf_counter()
+    device.copy_to_device(host)
+    cuda.synchronize()  # a pageable upload may return before its last bytes arrive
+    return time.perf_counter() - start
+
+
+def time_download(device: Any, host: np.ndarray) -> float:
+    start = time.perf_counter()
+    device.copy_to_host(host)
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_memcpy(pinned: np.ndarray, pageable: np.ndarray) -> float:
+    """The extra step of a pageable upload: one core copies the data into pinned memory."""
+    start = time.perf_counter()
+    np.copyto(pinned, pageable)
+    return time.perf_counter() - start
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def measure() -> dict[str, Any]:
     nbytes = size_that_fits(2**30)
     data, threads = random_data(nbytes).view(np.uint8), ThreadPoolExecutor(16)
-    pageable = np.empty_like(data)
-    allocations = [cuda.pinned_array_like(data) for _ in range(ALLOCATIONS)]
+    pageable, allocations = allocate_like(data)
     device, blank = cuda.to_device(data), cuda.to_device(np.zeros(nbytes, np.uint8))
     samples = defaultdict(list)
 
@@ -30,29 +62,23 @@ def measure() -> dict[str, Any]:
         """For what is not timed, so that it is soon over."""
         return list(threads.map(work, *(np.split(each.view(np.int64), 128) for each in arrays)))
 
-    def time_copies(
-        series: str, copy: Callable[..., Any], ends: list[Any], parts: list[slice]
-    ) -> None:
+    def time_copies(series: str, time_copy: Any, ends: list[Any], parts: list[slice]) -> None:
         for part in parts:
             views = [array[part] for array in ends]
             cuda.synchronize()
-            start = time.perf_counter()
-            copy(*views)
-            if series != "memcpy":
-                cuda.synchronize()  # a pageable upload may return before its last bytes arrive
-            samples[series, part.stop - part.start].append(time.perf_counter() - start)
+            samples[series, part.stop - part.start].append(time_copy(*views))
 
     on_threads(np.copyto, pageable, data)
     for turn, pinned in enumerate(allocations):
         hosts = {"pinned": pinned, "pageable": pageable} if turn % 2 else {"pinned": pinned}
         on_threads(poison, pinned)
-        time_copies("memcpy", np.copyto, [pinned, data], tiles(nbytes))
+        time_copies("memcpy", time_memcpy, [pinned, data], tiles(nbytes))
         for parts in [tiles(nbytes), [slice(0, nbytes)]]:
             for kind, host in hosts.items():
                 device.copy_to_device(blank)
-                time_copies(f"{kind} upload", type(device).copy_to_device, [device, host], parts)
+                time_copies(f"{kind} upload", time_upload, [device, host], parts)
                 on_threads(poison, host)
-                time_copies(f"{kind} download", type(device).copy_to_host, [device, host], parts)
+                time_copies(f"{kind} download", time_download, [device, host], parts)
                 assert all(on_threads(np.array_equal, host, data)), "wrong bytes"
 
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]

@@ -18,6 +18,53 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def enter_new_context(gpu: int) -> Any:
+    return call(driver.cuCtxCreate, *[None] * (driver.CUDA_VERSION >= 13000), 0, gpu)
+
+
+def pin_three_ways(data: np.ndarray) -> dict[str, np.ndarray]:
+    """In that new context. Only one of the three has the portable flag."""
+    hosts = {"pageable": data, "registered": data.copy()}
+    call(driver.cuMemHostRegister, hosts["registered"].ctypes.data, data.nbytes, 0)
+    for kind, flags in [("default", 0), ("portable", driver.CU_MEMHOSTALLOC_PORTABLE)]:
+        address = call(driver.cuMemHostAlloc, data.nbytes, flags)
+        hosts[kind] = np.asarray((ctypes.c_int64 * data.size).from_address(address))
+        hosts[kind][:] = data
+    return hosts
+
+
+def upload_from_everywhere(hosts: dict[str, np.ndarray], data: np.ndarray) -> dict[str, Any]:
+    places = {"own context": time_uploads(hosts, data)}
+    call(driver.cuCtxPopCurrent)  # back to numba's context, which pinned none of this
+    places["second context"] = time_uploads(hosts, data)
+    with ThreadPoolExecutor(1, initializer=cuda.current_context) as thread:
+        places["second thread"] = thread.submit(time_uploads, hosts, data).result()
+    if len(cuda.gpus) > 1:
+        with ThreadPoolExecutor(1, initializer=cuda.select_device, initargs=(1,)) as thread:
+            places["second GPU"] = thread.submit(time_uploads, hosts, data).result()
+    return places
+
+
+def is_pinned(array: np.ndarray) -> bool:
+    return not driver.cuMemHostGetFlags(array.ctypes.data)[0]
+
+
+def in_another_process(shared_name: str) -> dict[str, bool]:
+    """The parent has pinned this shared memory, with the portable flag."""
+    call(driver.cuInit, 0)
+    active_before = driver.cuDevicePrimaryCtxGetState(0)[2]
+    cuda.pinned_array(1)
+    opened = not active_before and bool(driver.cuDevicePrimaryCtxGetState(0)[2])
+    shared = shared_memory.SharedMemory(shared_name)
+    pinned = is_pinned(np.ndarray(shared.size, np.uint8, shared.buf))
+    return {"pinning opens a context on GPU 0": opened, "shared: pinned in another process": pinned}
+
+
+# --- Sweeps and bookkeeping ---
+
 
 @cuda.jit
 def read_last(array: Any, out: Any) -> None:
@@ -28,10 +75,6 @@ def call(function: Any, *arguments: Any) -> Any:
     error, *results = function(*arguments)
     assert not error, f"{function.__name__}: {error!r}"
     return results[0] if results else None
-
-
-def is_pinned(array: np.ndarray) -> bool:
-    return not driver.cuMemHostGetFlags(array.ctypes.data)[0]
 
 
 def time_uploads(hosts: dict[str, np.ndarray], data: np.ndarray) -> dict[str, list[float]]:
@@ -51,16 +94,6 @@ def time_uploads(hosts: dict[str, np.ndarray], data: np.ndarray) -> dict[str, li
     return samples
 
 
-def in_another_process(shared_name: str) -> dict[str, bool]:
-    call(driver.cuInit, 0)
-    active_before = driver.cuDevicePrimaryCtxGetState(0)[2]
-    cuda.pinned_array(1)
-    opened = not active_before and bool(driver.cuDevicePrimaryCtxGetState(0)[2])
-    shared = shared_memory.SharedMemory(shared_name)
-    pinned = is_pinned(np.ndarray(shared.size, np.uint8, shared.buf))
-    return {"pinning opens a context on GPU 0": opened, "shared: pinned in another process": pinned}
-
-
 def measure() -> dict[str, Any]:
     if sys.platform != "linux":
         return {"not_applicable": "It reads Linux's /proc."}
@@ -69,23 +102,10 @@ def measure() -> dict[str, Any]:
     facts: dict[str, Any] = {"array bytes": nbytes, "GPUs": len(cuda.gpus)}
 
     free = primary.get_memory_info().free
-    owner = call(driver.cuCtxCreate, *[None] * (driver.CUDA_VERSION >= 13000), 0, primary.device.id)
+    owner = enter_new_context(primary.device.id)
     facts["context GPU bytes"] = free - call(driver.cuMemGetInfo)
-    hosts = {"pageable": data, "registered": data.copy()}
-    call(driver.cuMemHostRegister, hosts["registered"].ctypes.data, nbytes, 0)
-    for kind, flags in [("default", 0), ("portable", driver.CU_MEMHOSTALLOC_PORTABLE)]:
-        address = call(driver.cuMemHostAlloc, nbytes, flags)
-        hosts[kind] = np.asarray((ctypes.c_int64 * data.size).from_address(address))
-        hosts[kind][:] = data
-    places = {"own context": time_uploads(hosts, data)}
-    call(driver.cuCtxPopCurrent)  # back to numba's context, which pinned none of this
-
-    places["second context"] = time_uploads(hosts, data)
-    with ThreadPoolExecutor(1, initializer=cuda.current_context) as thread:
-        places["second thread"] = thread.submit(time_uploads, hosts, data).result()
-    if len(cuda.gpus) > 1:
-        with ThreadPoolExecutor(1, initializer=cuda.select_device, initargs=(1,)) as thread:
-            places["second GPU"] = thread.submit(time_uploads, hosts, data).result()
+    hosts = pin_three_ways(data)
+    places = upload_from_everywhere(hosts, data)
     facts |= {f"{kind}: pinned in second context": is_pinned(hosts[kind]) for kind in hosts}
     for kind in ["default", "portable", "registered"]:
         facts[f"{kind}: flags"] = call(driver.cuMemHostGetFlags, hosts[kind].ctypes.data)

@@ -71,6 +71,8 @@ static void require_equal(const char *arrived, const std::vector<char> &data) {
   });
 }
 
+// --- The experiment ---
+
 // Copies the array in one call, or once over in slices of 4 KiB, 16 KiB and so on.
 static void time_copies(const char *kind, const char *what, char *to, const char *from,
                         size_t size, bool whole) {
@@ -92,6 +94,8 @@ int main(int argc, char **argv) {
   CHECK(cudaMalloc(&device, size));
   CHECK(cudaMemcpy(device, data.data(), size, cudaMemcpyDefault));  // warm up
   for (char *&pinned : allocations) CHECK(cudaHostAlloc(&pinned, size, cudaHostAllocDefault));
+
+// --- Sweeps and bookkeeping ---
 
   for (int turn = 0; turn < 5; turn++) {
     char *pinned = allocations[turn];

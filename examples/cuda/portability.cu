@@ -92,6 +92,8 @@ static void time_uploads(const char *place, const std::map<std::string, char *> 
   CHECK(cudaFree(device));
 }
 
+// --- The experiment ---
+
 int main(int argc, char **argv) {
   size_t size = size_that_fits(argc, argv, 64 << 20);
   std::vector<char> data = random_bytes(size);
@@ -117,6 +119,8 @@ int main(int argc, char **argv) {
     printf("%s: flags: %u\n", kind, flags);
     printf("%s: kernel reads it: %s\n", kind, last == data.back() ? "true" : "false");
   }
+
+// --- Sweeps and bookkeeping ---
 
   int gpus;
   CHECK(cudaGetDeviceCount(&gpus));
