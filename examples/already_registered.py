@@ -17,6 +17,8 @@ from cuda.bindings import driver, runtime
 from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
+# --- The experiment ---
+
 
 def register(array: np.ndarray) -> Any:
     return driver.cuMemHostRegister(array.ctypes.data, array.nbytes, 0)[0].name
@@ -24,17 +26,6 @@ def register(array: np.ndarray) -> Any:
 
 def unregister(array: np.ndarray) -> Any:
     return driver.cuMemHostUnregister(array.ctypes.data)[0].name
-
-
-def upload(array: np.ndarray, old: np.ndarray | None = None) -> Any:
-    device = cuda.to_device(np.zeros_like(array))
-    destination = device.device_ctypes_pointer.value
-    if error := driver.cuMemcpyHtoD(destination, array.ctypes.data, array.nbytes)[0]:
-        return error.name
-    arrived = device.copy_to_host()
-    if old is not None and np.array_equal(arrived, old):
-        return "the freed array's bytes"
-    return "the right bytes" if np.array_equal(arrived, array) else "wrong bytes"
 
 
 def attempt(registered: list[np.ndarray], call: Callable[..., Any], array: np.ndarray) -> Any:
@@ -46,12 +37,24 @@ def attempt(registered: list[np.ndarray], call: Callable[..., Any], array: np.nd
     return result
 
 
+def register_overlaps(whole: np.ndarray, left: np.ndarray, right: np.ndarray) -> dict[str, str]:
+    """`left` is the first 10,000 bytes of `whole`, and `right` is the rest."""
+    return {
+        "register twice": attempt([whole], register, whole),
+        "register a slice": attempt([whole], register, right),
+        "register with one byte of overlap": attempt([left], register, whole[9_999:]),
+        "register into the start": attempt([right], register, whole[:10_001]),
+        "register around": attempt([whole[20_000:30_000]], register, whole),
+        "register a neighbour in the same page": attempt([left], register, right),
+    }
+
+
 def free_and_reallocate(data: np.ndarray, unregister_first: bool) -> dict[str, Any]:
     device, array = cuda.to_device(data), data.copy()
     address = array.ctypes.data
     assert register(array) == "CUDA_SUCCESS"
     assert not unregister_first or unregister(array) == "CUDA_SUCCESS"
-    del array
+    del array  # CUDA does not hear of this
     new = [~data]  # with other contents. The first one usually gets the old address
     while new[-1].ctypes.data != address and len(new) < 4:
         new.append(~data)
@@ -64,6 +67,20 @@ def free_and_reallocate(data: np.ndarray, unregister_first: bool) -> dict[str, A
     for each in {address, array.ctypes.data}:
         driver.cuMemHostUnregister(each)
     return facts
+
+
+# --- Sweeps and bookkeeping ---
+
+
+def upload(array: np.ndarray, old: np.ndarray | None = None) -> Any:
+    device = cuda.to_device(np.zeros_like(array))
+    destination = device.device_ctypes_pointer.value
+    if error := driver.cuMemcpyHtoD(destination, array.ctypes.data, array.nbytes)[0]:
+        return error.name
+    arrived = device.copy_to_host()
+    if old is not None and np.array_equal(arrived, old):
+        return "the freed array's bytes"
+    return "the right bytes" if np.array_equal(arrived, array) else "wrong bytes"
 
 
 def left_over_errors(torch: Any, array: np.ndarray) -> dict[str, str]:
@@ -98,12 +115,7 @@ def measure() -> dict[str, Any]:
     left, right, allocated = whole[:10_000], whole[10_000:], cuda.pinned_array(4096)
     facts: dict[str, Any] = {
         "array bytes": nbytes,
-        "register twice": attempt([whole], register, whole),
-        "register a slice": attempt([whole], register, right),
-        "register with one byte of overlap": attempt([left], register, whole[9_999:]),
-        "register into the start": attempt([right], register, whole[:10_001]),
-        "register around": attempt([whole[20_000:30_000]], register, whole),
-        "register a neighbour in the same page": attempt([left], register, right),
+        **register_overlaps(whole, left, right),
         "register an empty array": attempt([], register, whole[:0]),
         "register a pinned allocation": attempt([], register, allocated),
         "unregister the start": attempt([whole], unregister, whole),

@@ -16,16 +16,34 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-MODES = ["global", "thread_local", "relaxed"]
+# --- The experiment ---
 
 
-@cuda.jit
-def keep_busy(milliseconds: int) -> None:
-    for _ in range(milliseconds):
-        cuda.nanosleep(1_000_000)
+def capture_round_trip(host: np.ndarray, on_gpu: int, stream: Any, mode: Any, during: Any) -> Any:
+    """A graph that uploads `host[0]`, and downloads it into `host[1]`."""
+    source, result = host
+    check(driver.cuStreamBeginCapture(stream, mode))
+    try:
+        check(driver.cuMemcpyHtoDAsync(on_gpu, source.ctypes.data, source.nbytes, stream))
+        check(driver.cuMemcpyDtoHAsync(result.ctypes.data, on_gpu, result.nbytes, stream))
+        if during:
+            during()
+    finally:
+        ended = driver.cuStreamEndCapture(stream)
+    return check(driver.cuGraphInstantiate(check(ended), 0))
 
 
-def replayed(capture: Any, source: np.ndarray, device: Any, result: np.ndarray) -> str:
+def calls_that_ruin_a_capture(pageable: np.ndarray) -> dict[str, Any]:
+    """Each is tried as `during`, in every mode, from the capturing thread and from another."""
+    spare = int(check(driver.cuMemHostAlloc(4096, 0)))  # no graph uses it
+    return {
+        "allocate": partial(driver.cuMemHostAlloc, 4096, 0),
+        "register": partial(driver.cuMemHostRegister, pageable.ctypes.data, pageable.nbytes, 0),
+        "free": partial(driver.cuMemFreeHost, spare),
+    }
+
+
+def replay_delivers(capture: Any, source: np.ndarray, device: Any, result: np.ndarray) -> str:
     """Captures a trip from `source` to `device` to `result`, changes `source`, and replays."""
     old, new = np.random.default_rng(0).integers(1, 2**63, (2, source.size // 8)).view(np.uint8)
     source[:] = old
@@ -35,11 +53,22 @@ def replayed(capture: Any, source: np.ndarray, device: Any, result: np.ndarray) 
         return str(error.__context__ or error).splitlines()[0]
     device.copy_to_device(np.zeros_like(new))
     cuda.synchronize()
-    source[:], result[:] = new, 0
+    source[:], result[:] = new, 0  # in place: the graph holds their addresses
     launch()
     cuda.synchronize()
     arrived = {new.tobytes(): "new values", old.tobytes(): "old values", bytes(new.size): "nothing"}
     return arrived[result.tobytes()]
+
+
+# --- Sweeps and bookkeeping ---
+
+MODES = ["global", "thread_local", "relaxed"]
+
+
+@cuda.jit
+def keep_busy(milliseconds: int) -> None:
+    for _ in range(milliseconds):
+        cuda.nanosleep(1_000_000)
 
 
 def with_driver(device: Any, pinned: Any, pageable: Any, worker: Any) -> dict[str, Any]:
@@ -52,18 +81,10 @@ def with_driver(device: Any, pinned: Any, pageable: Any, worker: Any) -> dict[st
 
         def capture() -> Any:
             rules = getattr(driver.CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{mode.upper()}")
-            check(driver.cuStreamBeginCapture(stream, rules))
-            try:
-                check(driver.cuMemcpyHtoDAsync(on_gpu, host[0].ctypes.data, nbytes, stream))
-                check(driver.cuMemcpyDtoHAsync(host[1].ctypes.data, on_gpu, nbytes, stream))
-                if during:
-                    during()
-            finally:
-                ended = driver.cuStreamEndCapture(stream)
-            graphs.append(graph := check(driver.cuGraphInstantiate(check(ended), 0)))
+            graphs.append(graph := capture_round_trip(host, on_gpu, stream, rules, during))
             return lambda: check(driver.cuGraphLaunch(graph, stream))
 
-        return replayed(capture, host[0], device, host[1])
+        return replay_delivers(capture, host[0], device, host[1])
 
     for kind, host in {"pinned": pinned, "pageable": pageable}.items():
         facts[kind] = trip(host)
@@ -82,12 +103,7 @@ def with_driver(device: Any, pinned: Any, pageable: Any, worker: Any) -> dict[st
         facts[f"{name}: call"] = result[0].name
 
     for mode, thread in product(MODES, ["same thread", "other thread"]):
-        spare = int(check(driver.cuMemHostAlloc(4096, 0)))  # no graph uses it
-        for verb, call in {
-            "allocate": partial(driver.cuMemHostAlloc, 4096, 0),
-            "register": partial(driver.cuMemHostRegister, pageable.ctypes.data, nbytes, 0),
-            "free": partial(driver.cuMemFreeHost, spare),
-        }.items():
+        for verb, call in calls_that_ruin_a_capture(pageable[0]).items():
             name = f"{verb}, {thread}, {mode}"
             facts[name] = trip(pinned, mode, partial(attempt, name, call))
         if facts[f"register, {thread}, {mode}: call"] == "CUDA_SUCCESS":
@@ -119,7 +135,7 @@ def with_cupy(cupy: Any, device: Any, pinned: Any) -> dict[str, str]:
         "CuPy: get": (upload, partial(array.get, stream, out=pinned[1], blocking=False)),
     }
     return {
-        name: replayed(partial(capture, *copies), pinned[0], device, pinned[1])
+        name: replay_delivers(partial(capture, *copies), pinned[0], device, pinned[1])
         for name, copies in cases.items()
     }
 
@@ -141,7 +157,7 @@ def with_torch(torch: Any, device: Any, worker: Any) -> dict[str, str]:
             return graph.replay
 
         with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves another set
-            return replayed(capture, source.numpy(), device, result.numpy())
+            return replay_delivers(capture, source.numpy(), device, result.numpy())
 
     def while_a_thread_pins(source: Any) -> Any:  # as a DataLoader's pinning thread does
         kept.append(job := worker.submit(pageable.pin_memory))

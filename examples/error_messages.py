@@ -9,7 +9,6 @@ import importlib
 import mmap
 import multiprocessing
 import re
-import resource
 import sys
 import threading
 import traceback
@@ -19,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,46 @@ from numba import cuda
 
 BEYOND_ANY_GPU = 2**50  # refused at once, so nothing is used up
 Call = Callable[..., Any]
+
+# --- The experiment ---
+
+
+def driver_calls(on_gpu: int) -> SimpleNamespace:
+    """Five operations that every library has. `a` is a NumPy array, and `n` a size in bytes."""
+    return SimpleNamespace(
+        register=lambda a: check(driver.cuMemHostRegister(a.ctypes.data, a.nbytes, 0)),
+        unregister=lambda a: check(driver.cuMemHostUnregister(a.ctypes.data)),
+        upload=lambda a: check(driver.cuMemcpyHtoDAsync(on_gpu, a.ctypes.data, a.nbytes, 0)),
+        pin=lambda n: check(driver.cuMemHostAlloc(n, 0)),
+        allocate=lambda n: check(driver.cuMemAlloc(n)),
+    )
+
+
+def situations(calls: Any, array: np.ndarray, read_only: Any, nbytes: int) -> dict[str, Call]:
+    """Each makes one library's call where it should fail, and returns the error's message."""
+    return {
+        "ordinary copy": lambda: message(calls.upload, array),  # two controls, which also warm up
+        "ordinary pinning": lambda: message(calls.pin, 1),
+        "twice": lambda: while_registered(array, calls.register, array),
+        "not registered": lambda: message(calls.unregister, array),
+        "empty": lambda: message(calls.register, array[:0]),
+        "read-only": lambda: message(calls.register, read_only),
+        "past the end": lambda: while_registered(array[:4096], calls.upload, array),
+        "GPU full": lambda: message(calls.allocate, BEYOND_ANY_GPU),
+        "host refuses": lambda: message(past_address_limit, calls.pin, nbytes),
+        "fork": lambda: after_fork(calls.pin, 2**21),
+        "capture": lambda: during_capture(calls.pin, "GLOBAL"),
+        "thread-local capture": lambda: during_capture(calls.pin, "THREAD_LOCAL"),
+        "destroyed": lambda: in_destroyed_context(calls.pin),
+    }
+
+
+def while_registered(part: np.ndarray, call: Call, array: np.ndarray) -> str:
+    with cuda.pinned(part):
+        return message(call, array)
+
+
+# --- Sweeps and bookkeeping ---
 
 
 @cuda.jit
@@ -63,30 +103,23 @@ def message(call: Call, *arguments: Any) -> str:
     return re.sub(r"\x1b\[\d+m", "", said[0]) if said else "no error"  # without its colours
 
 
-def libraries(device: Any, cupy: Any, torch: Any) -> dict[str, dict[str, Call]]:
-    """The same five operations in each library. `a` is a NumPy array, and `n` a size in bytes."""
+def libraries(device: Any, cupy: Any, torch: Any) -> dict[str, SimpleNamespace]:
+    """The five operations of `driver_calls`, in each library."""
     to, up = device.device_ctypes_pointer.value, runtime.cudaMemcpyKind.cudaMemcpyHostToDevice
 
     def numba_unregister(array: np.ndarray) -> None:
         with cuda.mapped(array):  # leaving the block unregisters it a second time
             check(driver.cuMemHostUnregister(array.ctypes.data))
 
-    calls: dict[str, dict[str, Call]] = {}
-    calls["driver"] = dict(
-        register=lambda a: check(driver.cuMemHostRegister(a.ctypes.data, a.nbytes, 0)),
-        unregister=lambda a: check(driver.cuMemHostUnregister(a.ctypes.data)),
-        upload=lambda a: check(driver.cuMemcpyHtoDAsync(to, a.ctypes.data, a.nbytes, 0)),
-        pin=lambda n: check(driver.cuMemHostAlloc(n, 0)),
-        allocate=lambda n: check(driver.cuMemAlloc(n)),
-    )
-    calls["runtime"] = dict(
+    calls = {"driver": driver_calls(to)}
+    calls["runtime"] = SimpleNamespace(
         register=lambda a: check(runtime.cudaHostRegister(a.ctypes.data, a.nbytes, 0)),
         unregister=lambda a: check(runtime.cudaHostUnregister(a.ctypes.data)),
         upload=lambda a: check(runtime.cudaMemcpyAsync(to, a.ctypes.data, a.nbytes, up, 0)),
         pin=lambda n: check(runtime.cudaHostAlloc(n, 0)),
         allocate=lambda n: check(runtime.cudaMalloc(n)),
     )
-    calls["numba"] = dict(
+    calls["numba"] = SimpleNamespace(
         register=lambda a: cuda.pinned(a).__enter__(),
         unregister=numba_unregister,
         upload=lambda a: device.copy_to_device(a, stream=cuda.default_stream()),
@@ -94,7 +127,7 @@ def libraries(device: Any, cupy: Any, torch: Any) -> dict[str, dict[str, Call]]:
         allocate=lambda n: cuda.device_array(n, np.uint8),
     )
     if cupy:
-        calls["CuPy"] = dict(
+        calls["CuPy"] = SimpleNamespace(
             register=lambda a: cupy.cuda.runtime.hostRegister(a.ctypes.data, a.nbytes, 0),
             unregister=lambda a: cupy.cuda.runtime.hostUnregister(a.ctypes.data),
             upload=lambda a: cupy.empty(a.size, a.dtype).set(a),
@@ -103,7 +136,7 @@ def libraries(device: Any, cupy: Any, torch: Any) -> dict[str, dict[str, Call]]:
         )
     if torch:
         cudart, verify = torch.cuda.cudart(), torch.cuda.check_error
-        calls["PyTorch"] = dict(
+        calls["PyTorch"] = SimpleNamespace(
             register=lambda a: verify(int(cudart.cudaHostRegister(a.ctypes.data, a.nbytes, 0))),
             unregister=lambda a: verify(int(cudart.cudaHostUnregister(a.ctypes.data))),
             upload=lambda a: torch.from_numpy(a).to("cuda", non_blocking=True),
@@ -113,13 +146,10 @@ def libraries(device: Any, cupy: Any, torch: Any) -> dict[str, dict[str, Call]]:
     return calls
 
 
-def while_registered(part: np.ndarray, call: Call, array: np.ndarray) -> str:
-    with cuda.pinned(part):
-        return message(call, array)
-
-
 def past_address_limit(pin: Call, nbytes: int) -> None:
     """As when `ulimit -v` is reached: Linux refuses every new mapping, so no RAM is used."""
+    import resource  # Windows has none
+
     spare = [bytearray(2**16) for _ in range(64)]
     del spare[:-1]  # leaves room in the heap for raising the error
     before = resource.getrlimit(resource.RLIMIT_AS)
@@ -204,27 +234,11 @@ def measure() -> dict[str, Any]:
             facts[f"{name}, next kernel"] = late
 
     for library, calls in libraries(device, optional("cupy"), torch).items():
-        register, pin = calls["register"], calls["pin"]
-        situations: list[tuple[Any, ...]] = [
-            ("ordinary copy", message, calls["upload"], array),  # the controls, which also warm up
-            ("ordinary pinning", message, pin, 1),
-            ("twice", while_registered, array, register, array),
-            ("not registered", message, calls["unregister"], array),
-            ("empty", message, register, array[:0]),
-            ("read-only", message, register, read_only),
-            ("past the end", while_registered, array[:4096], calls["upload"], array),
-            ("GPU full", message, calls["allocate"], BEYOND_ANY_GPU),
-            ("host refuses", message, past_address_limit, pin, nbytes),
-            ("fork", after_fork, pin, 2**21),
-            ("capture", during_capture, pin, "GLOBAL"),
-            ("thread-local capture", during_capture, pin, "THREAD_LOCAL"),
-            ("destroyed", in_destroyed_context, pin),
-        ]
-        for situation, *provocation in situations:
-            record(f"{situation}: {library}", *provocation)
+        for situation, provoke in situations(calls, array, read_only, nbytes).items():
+            record(f"{situation}: {library}", provoke)
             driver.cuMemHostUnregister(read_only.ctypes.data)  # some systems accept it
         if library == "driver":
-            record("end of capture: driver", during_capture, pin, "GLOBAL", True)
+            record("end of capture: driver", during_capture, calls.pin, "GLOBAL", True)
 
     on_gpu, launch = device.device_ctypes_pointer.value, do_nothing[1024, 1]
     register_on_gpu = partial(runtime.cudaHostRegister, on_gpu, device.nbytes, 0)

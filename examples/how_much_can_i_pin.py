@@ -23,6 +23,51 @@ from numba import cuda
 
 LIMIT = 64 * 2**10
 
+# --- The experiment ---
+
+
+def lower_the_limit(undo: ExitStack) -> int:
+    import resource  # Windows has none
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    limit = hard if 0 <= hard < LIMIT else LIMIT
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, hard))  # as `ulimit -S -l 64` does
+    undo.callback(resource.setrlimit, resource.RLIMIT_MEMLOCK, (soft, hard))
+    return limit
+
+
+def give_up_root(undo: ExitStack) -> None:
+    if os.geteuid() == 0:  # root is exempt from the limit, so become `nobody` for a while
+        with suppress(OSError):
+            os.seteuid(65534)
+            undo.callback(os.seteuid, 0)
+
+
+def try_mlock(array: np.ndarray) -> str:
+    """The control: a refusal shows that the limit is in force."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+    outcome = errno.errorcode[ctypes.get_errno()] if libc.mlock(*span) else "allowed"
+    libc.munlock(*span)
+    return outcome
+
+
+def try_register(array: np.ndarray, undo: ExitStack) -> Any:
+    (error,) = driver.cuMemHostRegister(array.ctypes.data, array.nbytes, 0)
+    if not error:
+        undo.callback(call, driver.cuMemHostUnregister, array.ctypes.data)
+    return error.name
+
+
+def try_allocate(nbytes: int, undo: ExitStack) -> tuple[str, int]:
+    error, address = driver.cuMemHostAlloc(nbytes, 0)
+    if not error:
+        undo.callback(call, driver.cuMemFreeHost, address)
+    return error.name, address
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def call(function: Any, *arguments: Any) -> Any:
     error, *results = function(*arguments)
@@ -66,42 +111,27 @@ def upload(address: int, data: np.ndarray, device: Any) -> float:
 def measure() -> dict[str, Any]:
     if sys.platform != "linux":
         return {"not_applicable": "It sets a Linux limit."}
-    import resource
-
     with ExitStack() as undo:
-        soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        limit = hard if 0 <= hard < LIMIT else LIMIT
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, hard))  # as `ulimit -S -l 64` does
-        undo.callback(resource.setrlimit, resource.RLIMIT_MEMLOCK, (soft, hard))
+        limit = lower_the_limit(undo)
         nbytes, large = size_that_fits(64 * 2**20), size_that_fits(2**32)
         data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8)
         device, own = call(driver.cuMemAlloc, nbytes), data.copy()
         undo.callback(call, driver.cuMemFree, device)
-        if os.geteuid() == 0:  # root is exempt from the limit, so become `nobody` for a while
-            with suppress(OSError):
-                os.seteuid(65534)
-                undo.callback(os.seteuid, 0)
+        give_up_root(undo)
         facts: dict[str, Any] = {"array bytes": nbytes, "limit bytes": limit}
         facts["cgroup visible"] = cgroup_usage() > 0
-
-        libc = ctypes.CDLL(None, use_errno=True)
-        span = ctypes.c_void_p(own.ctypes.data), ctypes.c_size_t(nbytes)
-        facts["mlock"] = errno.errorcode[ctypes.get_errno()] if libc.mlock(*span) else "allowed"
-        libc.munlock(*span)
+        facts["mlock"] = try_mlock(own)
 
         hosts = {"pageable": data.ctypes.data}
-        error = driver.cuMemHostRegister(own.ctypes.data, nbytes, 0)[0]
-        facts["register"] = error.name
-        if not error:
-            undo.callback(call, driver.cuMemHostUnregister, own.ctypes.data)
+        facts["register"] = try_register(own, undo)
+        if facts["register"] == "CUDA_SUCCESS":
             hosts["registered"] = own.ctypes.data
         for step, size in [("allocate", nbytes), ("allocate large", large + nbytes // 2)]:
             with watch(step, facts):
-                error, address = driver.cuMemHostAlloc(size, 0)
-            facts |= {step: error.name, f"{step}: bytes": size}
-            if error:
+                outcome, address = try_allocate(size, undo)
+            facts |= {step: outcome, f"{step}: bytes": size}
+            if outcome != "CUDA_SUCCESS":
                 continue
-            undo.callback(call, driver.cuMemFreeHost, address)
             hosts[step] = address + size - nbytes  # its end: this copy crosses the 4 GiB mark
             ctypes.memmove(hosts[step], data.ctypes.data, nbytes)
 
