@@ -14,8 +14,44 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+# --- The experiment ---
+
+
+def host_arrays(data: np.ndarray) -> dict[str, Any]:
+    return {
+        "pageable": np.empty_like(data),
+        "pinned": cuda.pinned_array_like(data),
+        "new": None,  # given no destination, copy_to_host makes a pageable one
+    }
+
+
+def time_copy(
+    host: Any,
+    device: Any,
+    stream: Any,
+    uploading: bool,
+    kernel_before: Any = None,  # the stream of a 10 ms kernel that is launched before the copy
+    kernel_after: Any = None,  # or after it
+) -> tuple[float, float, Any]:
+    """Seconds until the call returns, seconds until all is finished, and the host array."""
+    start = time.perf_counter()
+    if kernel_before is not None:
+        keep_busy[128, 1, kernel_before](10)
+    called = time.perf_counter()
+    if uploading:
+        device.copy_to_device(host, stream=stream)  # a stream asks for an asynchronous copy
+    else:
+        host = device.copy_to_host(host, stream=stream)
+    returned = time.perf_counter()
+    if kernel_after is not None:
+        keep_busy[128, 1, kernel_after](10)
+    cuda.synchronize()
+    return returned - called, time.perf_counter() - start, host
+
+
+# --- Sweeps and bookkeeping ---
+
 COPIES = ["pageable upload", "pinned upload", "pageable download", "pinned download", "new array"]
-SETTINGS = ["alone", "behind a kernel", "beside a kernel", "before a kernel"]
 
 
 @cuda.jit
@@ -24,37 +60,29 @@ def keep_busy(milliseconds: int) -> None:
         cuda.nanosleep(1_000_000)
 
 
-def time_copies(data: np.ndarray) -> dict[str, list[float]]:
+def time_every_copy(data: np.ndarray) -> dict[str, list[float]]:
     stream, other_stream = cuda.stream(), cuda.stream()
-    buffers = {"pageable": np.empty_like(data), "pinned": cuda.pinned_array_like(data)}
+    buffers = host_arrays(data)
     filled, blank = cuda.to_device(data), cuda.to_device(np.zeros_like(data))
     device, arrived = cuda.device_array_like(data), np.empty_like(data)
     keep_busy[128, 1](1)  # compile
+    settings: dict[str, dict[str, Any]] = {
+        "alone": {},
+        "behind a kernel": {"kernel_before": stream},
+        "beside a kernel": {"kernel_before": other_stream},
+        "before a kernel": {"kernel_after": other_stream},
+    }
     samples = defaultdict(list)
-    for _, setting, copy in product(range(3), SETTINGS, COPIES):
+    for _, setting, copy in product(range(3), settings, COPIES):
         uploading = copy.endswith("upload")
-        host: Any = buffers.get(copy.split()[0])
+        host = buffers[copy.split()[0]]
         device.copy_to_device(blank if uploading else filled)
         if host is not None:
             host[:] = data if uploading else 0
         cuda.synchronize()
-
-        start = time.perf_counter()
-        if setting == "behind a kernel":
-            keep_busy[128, 1, stream](10)
-        if setting == "beside a kernel":
-            keep_busy[128, 1, other_stream](10)
-        called = time.perf_counter()
-        if uploading:
-            device.copy_to_device(host, stream=stream)
-        else:
-            host = device.copy_to_host(host, stream=stream)  # given None, numba makes an array
-        returned = time.perf_counter()
-        if setting == "before a kernel":
-            keep_busy[128, 1, other_stream](10)
-        cuda.synchronize()
-        samples[f"{copy} {setting}: finished"].append(time.perf_counter() - start)
-        samples[f"{copy} {setting}: returned"].append(returned - called)
+        returned, finished, host = time_copy(host, device, stream, uploading, **settings[setting])
+        samples[f"{copy} {setting}: finished"].append(finished)
+        samples[f"{copy} {setting}: returned"].append(returned)
         assert np.array_equal(device.copy_to_host(arrived) if uploading else host, data)
 
     for _ in range(3):
@@ -74,7 +102,7 @@ def measure() -> dict[str, Any]:
         timings = [
             dict(series=series, x=size, bytes=0, seconds=seconds)
             for size in (16 * 2**10, nbytes)
-            for series, seconds in time_copies(data[: size // 8]).items()
+            for series, seconds in time_every_copy(data[: size // 8]).items()
         ]
     return {"facts": {"array bytes": nbytes}, "timings": timings}
 

@@ -21,11 +21,18 @@ from numba import cuda
 KERNEL_MS = 16
 Timed = Callable[[str], AbstractContextManager[list[float]]]
 
+# --- The experiment ---
 
-@cuda.jit
-def keep_busy(milliseconds: int) -> None:
-    for _ in range(milliseconds):
-        cuda.nanosleep(1_000_000)
+
+@contextmanager
+def time_call(stream: Any, busy: bool, seconds: Any, call: str) -> Iterator[list[float]]:
+    """The `timed` of the functions below, once its first three arguments are given."""
+    if busy:  # the kernel touches no memory, and its stream is tied to no other
+        keep_busy[128, 1, stream](KERNEL_MS)
+    starts = [time.perf_counter()]
+    yield starts  # a block may append a later start
+    seconds[call].append(time.perf_counter() - starts[-1])
+    stream.synchronize()
 
 
 def with_driver(timed: Timed, data: np.ndarray) -> None:
@@ -43,6 +50,26 @@ def with_driver(timed: Timed, data: np.ndarray) -> None:
     check(driver.cuMemFreeHost(neighbour))
 
 
+def with_numba(timed: Timed, data: np.ndarray) -> None:
+    for way, guard in [("", ExitStack), (", deferred", cuda.defer_cleanup)]:
+        array, temporaries = cuda.pinned_array_like(data), [cuda.device_array(1) for _ in range(10)]
+        with timed("numba del"):
+            del array
+        del temporaries[1:]  # ten frees are now in the queue, and one more makes numba run them
+        with timed("numba eleventh del" + way), guard():
+            temporaries.clear()
+        cuda.current_context().memory_manager.deallocations.clear()
+
+
+# --- Sweeps and bookkeeping ---
+
+
+@cuda.jit
+def keep_busy(milliseconds: int) -> None:
+    for _ in range(milliseconds):
+        cuda.nanosleep(1_000_000)
+
+
 def with_a_thread(timed: Timed, data: np.ndarray) -> None:
     pointer = check(driver.cuMemHostAlloc(data.nbytes, 0))
     with ThreadPoolExecutor(1) as thread:
@@ -53,17 +80,6 @@ def with_a_thread(timed: Timed, data: np.ndarray) -> None:
             starts.append(time.perf_counter())  # time the launch alone
             keep_busy[128, 1](0)
         check(freed.result())
-
-
-def with_numba(timed: Timed, data: np.ndarray) -> None:
-    for way, guard in [("", ExitStack), (", deferred", cuda.defer_cleanup)]:
-        array, temporaries = cuda.pinned_array_like(data), [cuda.device_array(1) for _ in range(10)]
-        with timed("numba del"):
-            del array
-        del temporaries[1:]  # ten frees are now in the queue
-        with timed("numba eleventh del" + way), guard():
-            temporaries.clear()
-        cuda.current_context().memory_manager.deallocations.clear()
 
 
 def with_cupy(timed: Timed, data: np.ndarray, cupy: Any) -> None:
@@ -102,25 +118,14 @@ def measure() -> dict[str, Any]:
     nbytes, cupy, torch = 4 * 2**20, optional("cupy"), optional("torch")
     data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8)
     facts = {"array bytes": nbytes, "elements": data.size}
-    samples: dict[str, list[float]] = defaultdict(list)
-    # The kernel touches no memory, and its stream is tied to no other.
+    samples: dict[str, Any] = {gpu: defaultdict(list) for gpu in ("warming up", "idle", "busy")}
     handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
     stream = cuda.external_stream(int(handle))
-
-    @contextmanager
-    def time_call(gpu: str, call: str) -> Iterator[list[float]]:
-        if gpu == "busy":
-            keep_busy[128, 1, stream](KERNEL_MS)
-        starts = [time.perf_counter()]
-        yield starts
-        if gpu != "warming up":
-            samples[f"{call}: {gpu}"].append(time.perf_counter() - starts[-1])
-        stream.synchronize()
 
     keep_busy[128, 1](1)  # compile
     cuda.synchronize()
     for gpu in ["warming up"] + ["idle", "busy"] * 3:
-        timed = partial(time_call, gpu)
+        timed = partial(time_call, stream, gpu == "busy", samples[gpu])
         with timed("synchronise"):
             stream.synchronize()
         with_driver(timed, data)
@@ -145,7 +150,11 @@ def measure() -> dict[str, Any]:
             lambda device, source: torch.as_tensor(device).copy_(source.base, non_blocking=True),
             data,
         )
-    timings = [dict(series=s, x=nbytes, bytes=0, seconds=t) for s, t in samples.items()]
+    timings = [
+        dict(series=f"{call}: {gpu}", x=nbytes, bytes=0, seconds=seconds)
+        for gpu in ("idle", "busy")
+        for call, seconds in samples[gpu].items()
+    ]
     return {"facts": facts, "timings": timings}
 
 

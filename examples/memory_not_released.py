@@ -12,50 +12,86 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-ROUNDS, AT_ONCE = 12, 8
-Call = Callable[[], Any]
+ROUNDS = 12
+
+# --- The experiment ---
+
+
+def numba_calls(nbytes: int, context: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: cuda.pinned_array(nbytes, np.uint8),
+        wrong_flush=context.deallocations.clear,  # another queue, which holds no arrays
+        flush=context.memory_manager.deallocations.clear,
+    )
+
+
+def cupy_calls(nbytes: int, cupy: Any, cupyx: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: cupyx.empty_pinned(nbytes, np.uint8),
+        wrong_flush=cupy.get_default_memory_pool().free_all_blocks,  # the GPU's pool
+        flush=cupy.get_default_pinned_memory_pool().free_all_blocks,
+    )
+
+
+def pytorch_calls(nbytes: int, torch: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy(),
+        wrong_flush=torch.cuda.empty_cache,  # GPU memory only
+        flush=getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache,
+    )
+
+
+def allocate_and_delete(calls: SimpleNamespace, flushing: bool) -> Iterator[int]:
+    for turn in range(1, ROUNDS + 1):
+        array = calls.allocate()
+        array.fill(turn)
+        del array  # the library keeps the memory
+        if flushing:
+            calls.flush()
+        yield turn  # the caller now reads the process's resident memory
+
+
+# --- Sweeps and bookkeeping ---
+
+AT_ONCE = 8
 
 
 def resident() -> int:
     return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def watch(allocate: Call, wrong_flush: Call, flush: Call) -> Iterator[tuple[str, int]]:
+def watch(calls: SimpleNamespace) -> Iterator[tuple[str, int]]:
     """After each step, how much the process has grown."""
-    allocate().fill(1)  # warm up
-    wrong_flush()
-    for way in ["del", "del and flush"]:
-        flush()
+    calls.allocate().fill(1)  # warm up
+    calls.wrong_flush()
+    for way, flushing in [("del", False), ("del and flush", True)]:
+        calls.flush()
         start = resident()
-        for turn in range(1, ROUNDS + 1):
-            array = allocate()
-            array.fill(turn)
-            del array
-            if way == "del and flush":
-                flush()
+        for turn in allocate_and_delete(calls, flushing):
             yield f"{way}, round {turn}", resident() - start
 
-    arrays = [allocate() for _ in range(AT_ONCE)]
+    arrays = [calls.allocate() for _ in range(AT_ONCE)]
     view = arrays[0][:1]
     yield "all alive", resident() - start
     del arrays
     gc.collect()
     yield "collected", resident() - start
-    wrong_flush()
+    calls.wrong_flush()
     yield "wrong flush", resident() - start
-    flush()
+    calls.flush()
     yield "flush with a view left", resident() - start
     del view
-    flush()
+    calls.flush()
     yield "flush", resident() - start
 
 
-def watch_copy(copy: Call, flush: Call) -> Iterator[tuple[str, int]]:
+def watch_copy(copy: Callable, flush: Callable) -> Iterator[tuple[str, int]]:
     """Some copies allocate pinned memory without being asked."""
     for _ in range(2):  # the first is to warm up
         flush()
@@ -74,36 +110,17 @@ def measure() -> dict[str, Any]:
     data = np.frombuffer(np.random.default_rng(0).bytes(nbytes), np.uint8).copy()
     cupy, torch, grown = optional("cupy"), optional("torch"), {}
     gc.collect()  # so that no older garbage is counted
-    grown["numba"] = dict(
-        watch(
-            allocate=lambda: cuda.pinned_array(nbytes, np.uint8),
-            wrong_flush=context.deallocations.clear,
-            flush=context.memory_manager.deallocations.clear,
-        )
-    )
+    grown["numba"] = dict(watch(numba_calls(nbytes, context)))
     if cupy:
-        cupyx = importlib.import_module("cupyx")
-        flush = cupy.get_default_pinned_memory_pool().free_all_blocks
-        grown["CuPy"] = dict(
-            watch(
-                allocate=lambda: cupyx.empty_pinned(nbytes, np.uint8),
-                wrong_flush=cupy.get_default_memory_pool().free_all_blocks,
-                flush=flush,
-            )
-        )
-        grown["CuPy"].update(watch_copy(lambda: cupy.asarray(data), flush))
+        calls = cupy_calls(nbytes, cupy, importlib.import_module("cupyx"))
+        grown["CuPy"] = dict(watch(calls))
+        grown["CuPy"].update(watch_copy(lambda: cupy.asarray(data), calls.flush))
         assert np.array_equal(cupy.asarray(data).get(), data), "wrong bytes"
     if torch:
         on_gpu = torch.from_numpy(data).cuda()
-        flush = getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache
-        grown["PyTorch"] = dict(
-            watch(
-                allocate=lambda: torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy(),
-                wrong_flush=torch.cuda.empty_cache,
-                flush=flush,
-            )
-        )
-        grown["PyTorch"].update(watch_copy(lambda: on_gpu.to("cpu", non_blocking=True), flush))
+        calls = pytorch_calls(nbytes, torch)
+        steps = grown["PyTorch"] = dict(watch(calls))
+        steps.update(watch_copy(lambda: on_gpu.to("cpu", non_blocking=True), calls.flush))
         assert np.array_equal(on_gpu.cpu().numpy(), data), "wrong bytes"
 
     facts = {f"{name}: {step}": n for name, steps in grown.items() for step, n in steps.items()}
