@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from multiprocessing import Pipe, get_context
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -20,6 +21,51 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 from numba import cuda
+
+# --- The experiment ---
+
+
+def fill(name: str, seed: int) -> None:
+    """All that a worker does. It makes no CUDA call."""
+    shared = SharedMemory(name)
+    np.ndarray(shared.size // 8, np.int64, shared.buf)[:] = batch(seed, shared.size)
+
+
+@contextmanager
+def registered_and_filled(host: np.ndarray, name: str, worker: Any, seed: int) -> Iterator[float]:
+    """`host` is this process's view of the shared memory called `name`."""
+    start = time.perf_counter()
+    with cuda.pinned(host):  # cuMemHostRegister, in the process that copies
+        took = time.perf_counter() - start
+        worker.submit(fill, name, seed).result(60)
+        yield took  # the caller now uploads `host`
+
+
+def try_cuda() -> dict[str, str]:
+    """Run in a spawned child, and in children forked before and after CUDA has started."""
+    outcome = {"cuInit": driver.cuInit(0)[0].name, "pinned_array": "works"}
+    try:
+        cuda.pinned_array(1)
+    except Exception as error:
+        outcome["pinned_array"] = f"{type(error).__name__}: {error}".splitlines()[0]
+    return outcome
+
+
+def fork_with(kind: str, data: np.ndarray, device: Any) -> tuple[float, dict[str, Any]]:
+    """Forks while holding memory that is pageable, allocated pinned, or registered."""
+    host = cuda.pinned_array_like(data) if kind == "allocated" else np.empty_like(data)
+    host[:] = data
+    work = partial(read_and_write_in_child, host, data)  # it sets host[1] to 0
+    with cuda.pinned(host) if kind == "registered" else nullcontext():
+        start = time.perf_counter()
+        with forked(work) as ask:
+            took = time.perf_counter() - start
+            host[0] = -1  # copy-on-write would now give the parent a page that is not the GPU's
+            facts = {"GPU sees parent's write": upload(host, host, device)[1], **ask()}
+    return took, facts | {"child's write reaches parent": bool(host[1] == 0)}
+
+
+# --- Sweeps and bookkeeping ---
 
 
 @contextmanager
@@ -46,15 +92,6 @@ def forked(work: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
         child.join()
 
 
-def try_cuda() -> dict[str, str]:
-    outcome = {"cuInit": driver.cuInit(0)[0].name, "pinned_array": "works"}
-    try:
-        cuda.pinned_array(1)
-    except Exception as error:
-        outcome["pinned_array"] = f"{type(error).__name__}: {error}".splitlines()[0]
-    return outcome
-
-
 def upload(host: np.ndarray, expected: np.ndarray, device: Any) -> tuple[float, bool]:
     address = int(device.__cuda_array_interface__["data"][0])
     assert not driver.cuMemsetD8(address, 0, host.nbytes)[0]
@@ -65,26 +102,14 @@ def upload(host: np.ndarray, expected: np.ndarray, device: Any) -> tuple[float, 
     return time.perf_counter() - start, np.array_equal(device.copy_to_host(), expected)
 
 
-def fork_with(kind: str, data: np.ndarray, device: Any) -> tuple[float, dict[str, Any]]:
-    host = cuda.pinned_array_like(data) if kind == "allocated" else np.empty_like(data)
-    host[:] = data
-
-    def look() -> dict[str, Any]:
-        own = re.findall(r"Private_Dirty: +(\d+)", Path("/proc/self/smaps_rollup").read_text())
-        mapped = mapping_name(host) != "not in this process"
-        seen = {"child's own bytes": int(own[0]) * 1024}
-        seen["child reads it"] = mapped and np.array_equal(host[1:], data[1:])
-        if mapped:
-            host[1] = 0
-        return seen
-
-    with cuda.pinned(host) if kind == "registered" else nullcontext():
-        start = time.perf_counter()
-        with forked(look) as ask:
-            took = time.perf_counter() - start
-            host[0] = -1  # copy-on-write would now give the parent a page that is not the GPU's
-            facts = {"GPU sees parent's write": upload(host, host, device)[1], **ask()}
-    return took, facts | {"child's write reaches parent": bool(host[1] == 0)}
+def read_and_write_in_child(host: np.ndarray, data: np.ndarray) -> dict[str, Any]:
+    own = re.findall(r"Private_Dirty: +(\d+)", Path("/proc/self/smaps_rollup").read_text())
+    mapped = mapping_name(host) != "not in this process"
+    seen = {"child's own bytes": int(own[0]) * 1024}
+    seen["child reads it"] = mapped and np.array_equal(host[1:], data[1:])
+    if mapped:
+        host[1] = 0
+    return seen
 
 
 def in_fresh_process() -> dict[str, dict[str, str]]:
@@ -96,13 +121,8 @@ def batch(seed: int, nbytes: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(1, 2**63, nbytes // 8)
 
 
-def fill(name: str, seed: int) -> None:
-    shared = SharedMemory(name)
-    np.ndarray(shared.size // 8, np.int64, shared.buf)[:] = batch(seed, shared.size)
-
-
 def measure() -> dict[str, Any]:
-    if not Path("/proc/self/smaps_rollup").exists() or sys.platform != "linux":
+    if sys.platform != "linux" or not Path("/proc/self/smaps_rollup").exists():
         return {"not_applicable": "It needs fork, and Linux's /proc."}
     nbytes = min(size_that_fits(64 * 2**20), shutil.disk_usage("/dev/shm").free // 2**21 * 2**20)
     if not nbytes:
@@ -126,10 +146,8 @@ def measure() -> dict[str, Any]:
             host[:] = data
             for seed in (1, 2, 3):
                 before, intact = upload(host, data, device)
-                start = time.perf_counter()
-                with cuda.pinned(host):  # cuMemHostRegister, in the process that copies
-                    samples["register shared"].append(time.perf_counter() - start)
-                    worker.submit(fill, shared.name, seed).result(60)
+                with registered_and_filled(host, shared.name, worker, seed) as took:
+                    samples["register shared"].append(took)
                     after, refilled = upload(host, data := batch(seed, nbytes), device)
                 assert intact and refilled, "wrong bytes"
                 samples["shared upload"].append(before)

@@ -17,47 +17,64 @@ from numba import cuda
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "snippets"))  # in a checkout
 from is_pinned import is_pinned
 
+# --- The experiment ---
+
+
+def views_and_copies(a: np.ndarray) -> dict[str, np.ndarray]:
+    """`a` is a `cuda.pinned_array`. Each of these is given to `is_pinned`, and uploaded."""
+    return {
+        "a": a,
+        "a[1]": a[1],
+        "a.T": a.T,
+        "a.reshape(-1, 4)": a.reshape(-1, 4),
+        "a.reshape(-1, 4)[:, 1]": a.reshape(-1, 4)[:, 1],  # a view, but not contiguous
+        "a.astype(a.dtype, copy=False)": a.astype(a.dtype, copy=False),
+        "a.astype(np.uint32)": a.astype(np.uint32),  # from here on, NumPy allocates
+        "a[[0, 2]]": a[[0, 2]],
+        "a + 1": a + 1,
+    }
+
+
+def time_upload(host: np.ndarray, device: Any) -> float:
+    cuda.synchronize()
+    start = time.perf_counter()
+    device.copy_to_device(host)
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def pin_first_half(array: np.ndarray, on_gpu: int) -> dict[str, Any]:
+    """The driver answers for one address, so asking about the first byte misleads."""
+    address, kind = array.ctypes.data, driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    with cuda.pinned(array[: array.size // 2]):
+        return {
+            "half pinned, first byte": not driver.cuPointerGetAttribute(kind, address)[0],
+            "half pinned, is_pinned": is_pinned(array),
+            "half pinned, copy": driver.cuMemcpyHtoD(on_gpu, address, array.nbytes)[0].name,
+        }
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def measure() -> dict[str, Any]:
     nbytes = size_that_fits(2**27)
     a = cuda.pinned_array((4, nbytes // 16), np.int32)  # so that one row is a large copy
     a[:] = np.random.default_rng(0).integers(1, 2**31, a.shape, np.int32)
-    arrays = {
-        "a": a,
-        "a[1]": a[1],
-        "a.T": a.T,
-        "a.reshape(-1, 4)": a.reshape(-1, 4),
-        "a.reshape(-1, 4)[:, 1]": a.reshape(-1, 4)[:, 1],
-        "a.astype(a.dtype, copy=False)": a.astype(a.dtype, copy=False),
-        "a.astype(np.uint32)": a.astype(np.uint32),
-        "a[[0, 2]]": a[[0, 2]],
-        "a + 1": a + 1,
-    }
+    arrays = views_and_copies(a)
     facts: dict[str, Any] = {"array bytes": nbytes}
     timings = []
     for name, host in arrays.items():
         order = "F" if host.flags.fnc else "C"
-        device, seconds = cuda.device_array(host.shape, host.dtype, order=order), []
+        device = cuda.device_array(host.shape, host.dtype, order=order)
         driver.cuMemsetD8(device.device_ctypes_pointer.value, 0, host.nbytes)
-        for _ in range(4):
-            cuda.synchronize()
-            start = time.perf_counter()
-            device.copy_to_device(host)
-            cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
+        seconds = [time_upload(host, device) for _ in range(4)]
         assert np.array_equal(device.copy_to_host(), host), "wrong bytes"
         facts[f"pinned: {name}"] = is_pinned(host)
         timings.append(dict(series=name, x=host.nbytes, bytes=host.nbytes, seconds=seconds[1:]))
 
     half = np.ones(2**20, np.uint8)
-    with cuda.pinned(half[: half.size // 2]):
-        kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-        facts["half pinned, first byte"] = not driver.cuPointerGetAttribute(kind, half.ctypes.data)[
-            0
-        ]
-        facts["half pinned, is_pinned"] = is_pinned(half)
-        error = driver.cuMemcpyHtoD(device.device_ctypes_pointer.value, half.ctypes.data, half.size)
-        facts["half pinned, copy"] = error[0].name
+    facts |= pin_first_half(half, device.device_ctypes_pointer.value)
 
     seconds = []
     for _ in range(21):

@@ -22,6 +22,8 @@ from numba import cuda
 MEMORY_TYPE = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 IN_HOST_MEMORY = (driver.CUresult.CUDA_SUCCESS, driver.CUmemorytype.CU_MEMORYTYPE_HOST)
 
+# --- The experiment ---
+
 
 def with_numba(verify: "Verifier", ordinary: np.ndarray) -> None:
     host, result = (cuda.pinned_array(ordinary.size, np.int32) for _ in range(2))
@@ -110,6 +112,9 @@ def with_bindings(verify: "Verifier", ordinary: np.ndarray) -> None:
     check(driver.cuMemFreeHost(target))
     check(driver.cuMemFree(device))
     check(driver.cuStreamDestroy(stream))
+
+
+# --- Sweeps and bookkeeping ---
 
 
 @cuda.jit

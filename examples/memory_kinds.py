@@ -17,6 +17,51 @@ from cuda.bindings import driver
 from numba import cuda
 
 BLOCKS, THREADS = 2048, 256
+Ways = dict[str, tuple[np.ndarray, Any]]  # the array that the CPU fills, and the kernel's argument
+
+# --- The experiment ---
+
+
+def allocated_ways(data: np.ndarray, device: Any) -> Ways:
+    pageable = np.empty_like(data)
+    pinned, mapped = cuda.pinned_array_like(data), cuda.mapped_array_like(data)
+    return {
+        "pageable, copied": (pageable, device),
+        "pinned, copied": (pinned, device),
+        "pinned, in place": (pinned, in_place(pinned)),
+        "mapped, in place": (np.asarray(mapped), mapped),
+    }
+
+
+def registered_ways(data: np.ndarray, device: Any, stack: ExitStack) -> Ways:
+    host = np.zeros(data.size + 32, data.dtype)
+    on_gpu = cuda.as_cuda_array(stack.enter_context(cuda.mapped(host)))  # registers it
+    skip = -host.ctypes.data % 128 // host.itemsize  # CUDA's own allocations are aligned
+    aligned, as_it_comes = slice(skip, skip + data.size), slice(data.size)
+    return {
+        "registered, copied": (host[as_it_comes], device),
+        "registered, in place": (host[as_it_comes], on_gpu[as_it_comes]),
+        "registered, aligned, in place": (host[aligned], on_gpu[aligned]),
+    }
+
+
+def in_place(array: np.ndarray) -> Any:
+    """The array's own pointer as a kernel argument. Given the array itself, numba copies it."""
+    return cuda.from_cuda_array_interface(array.__array_interface__, owner=array)
+
+
+def time_read(argument: Any, totals: Any, copy_from: np.ndarray | None = None) -> float:
+    """Each way is read twice. One that copies does so in its first read only."""
+    start = time.perf_counter()
+    if copy_from is not None:
+        argument.copy_to_device(copy_from)
+    add_up[BLOCKS, THREADS](argument, totals)  # reads every element once
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+# --- Sweeps and bookkeeping ---
+
 ATTRIBUTES = [
     "HOST_REGISTER_SUPPORTED",
     "MANAGED_MEMORY",
@@ -34,11 +79,6 @@ def add_up(array: Any, totals: Any) -> None:
     totals[cuda.grid(1)] += total
 
 
-def in_place(array: np.ndarray) -> Any:
-    """The array's own pointer as a kernel argument. Given the array itself, numba copies it."""
-    return cuda.from_cuda_array_interface(array.__array_interface__, owner=array)
-
-
 def driver_calls_it(address: int) -> str:
     names = driver.CUpointer_attribute
     wanted = [names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, names.CU_POINTER_ATTRIBUTE_IS_MANAGED]
@@ -52,27 +92,14 @@ def measure() -> dict[str, Any]:
     data = np.random.default_rng(0).integers(1, 2**30, nbytes // 4, np.int32)
     facts: dict[str, Any] = {name: bool(getattr(gpu, name)) for name in ATTRIBUTES}
     opted_in = gpu.INTEGRATED or os.environ.get("PAGELOCKED_MANAGED") == "1"
-    device, pageable = cuda.device_array_like(data), np.empty_like(data)
-    pinned, mapped = cuda.pinned_array_like(data), cuda.mapped_array_like(data)
+    device = cuda.device_array_like(data)
+    ways = allocated_ways(data, device)
     samples, total = defaultdict(list), int(data.sum(dtype=np.int64))
 
     with ExitStack() as stack, cuda.defer_cleanup():
-        # For each way: the array that the CPU fills, and the one that the kernel reads.
-        ways = {
-            "pageable, copied": (pageable, device),
-            "pinned, copied": (pinned, device),
-            "pinned, in place": (pinned, in_place(pinned)),
-            "mapped, in place": (np.asarray(mapped), mapped),
-        }
         if gpu.HOST_REGISTER_SUPPORTED:
-            spare = np.zeros(data.size + 32, data.dtype)
-            on_gpu = cuda.as_cuda_array(stack.enter_context(cuda.mapped(spare)))
-            facts["NumPy's offset"] = spare.ctypes.data % 128  # CUDA's own allocations are aligned
-            skip = -spare.ctypes.data % 128 // spare.itemsize
-            aligned, as_it_comes = slice(skip, skip + data.size), slice(data.size)
-            ways["registered, copied"] = spare[as_it_comes], device
-            ways["registered, in place"] = spare[as_it_comes], on_gpu[as_it_comes]
-            ways["registered, aligned, in place"] = spare[aligned], on_gpu[aligned]
+            ways |= registered_ways(data, device, stack)
+            facts["NumPy's offset"] = ways["registered, copied"][0].ctypes.data % 128
         if opted_in and gpu.MANAGED_MEMORY:
             managed = cuda.managed_array(data.shape, data.dtype)
             ways["managed, in place"] = np.asarray(managed), managed
@@ -89,13 +116,9 @@ def measure() -> dict[str, Any]:
             np.add(data, turn, out=host)  # new values, so that a stale copy gives a wrong sum
             totals = cuda.to_device(np.zeros(BLOCKS * THREADS, np.int64))
             cuda.synchronize()
-            for which in ("first", "second"):
-                start = time.perf_counter()
-                if which == "first" and argument is device:
-                    device.copy_to_device(host)
-                add_up[BLOCKS, THREADS](argument, totals)
-                cuda.synchronize()
-                samples[f"{way}: {which} read"].append(time.perf_counter() - start)
+            first = time_read(argument, totals, copy_from=host if argument is device else None)
+            samples[f"{way}: first read"].append(first)
+            samples[f"{way}: second read"].append(time_read(argument, totals))
             assert totals.copy_to_host().sum() == 2 * (total + turn * data.size), "wrong sum"
 
     # The first sample of each was the warm-up.

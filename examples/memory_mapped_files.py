@@ -20,29 +20,60 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-FLAGS = {"no flag": 0, "read-only flag": driver.CU_MEMHOSTREGISTER_READ_ONLY}
 THREADS = 8
-# Change with care: two versions that pinned larger files in every mode hung, for unknown reasons.
-SMALL = 2**20
-ENOUGH = 0.3  # seconds of samples, after which a slow way sits out
+
+# --- The experiment ---
 
 
 def upload(host: np.ndarray, address: int) -> None:
     check(driver.cuMemcpyHtoD(address, host.ctypes.data, host.nbytes))
 
 
+def ways_to_load(path: Path, nbytes: int, address: int, threads: Any) -> dict[str, Any]:
+    """Each sends the file to `address` on the GPU. None of them pins the file."""
+    chunk, context = min(4 * 2**20, nbytes // THREADS), check(driver.cuCtxGetCurrent())
+    buffers = cuda.pinned_array((THREADS, chunk), np.uint8)  # one for each thread
+
+    def read_chunks(thread: int, of: int = THREADS) -> None:
+        check(driver.cuCtxSetCurrent(context))
+        with path.open("rb") as file:
+            for offset in range(thread * chunk, nbytes, of * chunk):
+                file.seek(offset)
+                file.readinto(buffers[thread])
+                upload(buffers[thread], address + offset)
+
+    return {
+        "fromfile": lambda: upload(np.fromfile(path, np.uint8), address),
+        "map": lambda: upload(np.memmap(path, mode="r"), address),
+        "readinto": lambda: read_chunks(0, of=1),
+        "readinto, threads": lambda: list(threads.map(read_chunks, range(THREADS))),
+    }
+
+
+def try_to_pin(path: Path, mode: Any, flags: int) -> tuple[str, int]:
+    """CUDA's answer, and the bytes that pinning copied. Keep the file small: this may hang."""
+    mapped, before = np.memmap(path, np.int64, mode), private_bytes()
+    (error,) = driver.cuMemHostRegister(mapped.ctypes.data, mapped.nbytes, flags)
+    copied = max(0, private_bytes() - before)
+    if not error:
+        check(driver.cuMemHostUnregister(mapped.ctypes.data))
+    return error.name, copied
+
+
+# --- Sweeps and bookkeeping ---
+
+FLAGS = {"no flag": 0, "read-only flag": driver.CU_MEMHOSTREGISTER_READ_ONLY}
+# Change with care: two versions that pinned larger files in every mode hung, for unknown reasons.
+SMALL = 2**20
+ENOUGH = 0.3  # seconds of samples, after which a slow way sits out
+
+
 def try_each_mode(path: Path, data: np.ndarray) -> dict[str, Any]:
     path.write_bytes(data.tobytes())
     facts: dict[str, Any] = {}
-    modes: list[Any] = ["r", "r+", "c"]
-    for mode, flag in product(modes, FLAGS):
-        mapped, before = np.memmap(path, data.dtype, mode), private_bytes()
-        (error,) = driver.cuMemHostRegister(mapped.ctypes.data, mapped.nbytes, FLAGS[flag])
-        facts[f"disk: {mode}, {flag}"] = error.name
-        facts[f"disk: {mode}, {flag}: bytes copied"] = max(0, private_bytes() - before)
-        if not error:
-            check(driver.cuMemHostUnregister(mapped.ctypes.data))
-        del mapped
+    for mode, flag in product(["r", "r+", "c"], FLAGS):
+        name = f"disk: {mode}, {flag}"
+        facts[name], facts[f"{name}: bytes copied"] = try_to_pin(path, mode, FLAGS[flag])
     return facts
 
 
@@ -50,18 +81,9 @@ def time_loading(path: Path, data: np.ndarray, register: bool) -> dict[str, list
     data.tofile(path)  # which leaves it in the page cache: no disk is timed
     device, expected = cuda.to_device(np.zeros_like(data)), cuda.to_device(data)
     address, wrong = device.__cuda_array_interface__["data"][0], cuda.to_device(np.zeros(1))
-    chunk, context = min(4 * 2**20, data.nbytes // THREADS), check(driver.cuCtxGetCurrent())
-    buffers = cuda.pinned_array((THREADS, chunk), np.uint8)
     samples: dict[str, list[float]] = defaultdict(list)
     threads = ThreadPoolExecutor(THREADS)
-
-    def read_chunks(thread: int, of: int = THREADS) -> None:
-        check(driver.cuCtxSetCurrent(context))
-        with path.open("rb") as file:
-            for offset in range(thread * chunk, data.nbytes, of * chunk):
-                file.seek(offset)
-                file.readinto(buffers[thread])
-                upload(buffers[thread], address + offset)
+    ways = ways_to_load(path, data.nbytes, address, threads)
 
     def register_and_upload() -> None:
         mapped = np.memmap(path, mode="r+")
@@ -73,12 +95,8 @@ def time_loading(path: Path, data: np.ndarray, register: bool) -> dict[str, list
         samples["unregister alone"].append(time.perf_counter() - uploaded)
         samples["upload alone"].append(uploaded - start)
 
-    ways: dict[str, Any] = {
-        "fromfile": lambda: upload(np.fromfile(path, np.uint8), address),
-        "map": lambda: upload(np.memmap(path, mode="r"), address),
-        "readinto": lambda: read_chunks(0, of=1),
-        "readinto, threads": lambda: list(threads.map(read_chunks, range(THREADS))),
-    } | ({"register": register_and_upload} if register else {})
+    if register:
+        ways["register"] = register_and_upload
     with threads:
         for _, way in product(range(5), ways):
             if sum(samples[way]) > ENOUGH:

@@ -64,6 +64,8 @@ int main(int argc, char **argv) {
   std::vector<int> ordinary(count);
   for (int &value : ordinary) value = rand() / 2 + 1;
 
+// --- The experiment ---
+
   int *host, *result, *gate, *device, *on_gpu;
   CHECK(cudaHostAlloc(&host, bytes, cudaHostAllocDefault));
   CHECK(cudaHostAlloc(&result, bytes, cudaHostAllocDefault));
@@ -104,5 +106,8 @@ int main(int argc, char **argv) {
 
   double before = resident();
   CHECK(cudaFreeHost(host));
+
+// --- Sweeps and bookkeeping ---
+
   report("frees", before - resident() > 0.9 * (double)bytes && !driver_knows(host));
 }
