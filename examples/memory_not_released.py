@@ -7,57 +7,91 @@
 
 import gc
 import importlib
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-RUNS_BESIDE_OTHERS = True  # nothing here is timed
-ROUNDS, AT_ONCE = 12, 8
-Call = Callable[[], Any]
+ROUNDS = 12
+
+# --- The experiment ---
+
+
+def numba_calls(nbytes: int, context: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: cuda.pinned_array(nbytes, np.uint8),
+        wrong_flush=context.deallocations.clear,  # another queue, which holds no arrays
+        flush=context.memory_manager.deallocations.clear,
+    )
+
+
+def cupy_calls(nbytes: int, cupy: Any, cupyx: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: cupyx.empty_pinned(nbytes, np.uint8),
+        wrong_flush=cupy.get_default_memory_pool().free_all_blocks,  # the GPU's pool
+        flush=cupy.get_default_pinned_memory_pool().free_all_blocks,
+    )
+
+
+def pytorch_calls(nbytes: int, torch: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        allocate=lambda: torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy(),
+        wrong_flush=torch.cuda.empty_cache,  # GPU memory only
+        flush=getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache,
+    )
+
+
+def allocate_and_delete(calls: SimpleNamespace, flushing: bool) -> Iterator[int]:
+    for turn in range(1, ROUNDS + 1):
+        array = calls.allocate()
+        array.fill(turn)
+        del array  # the library keeps the memory
+        if flushing:
+            calls.flush()
+        yield turn  # the caller now reads the process's resident memory
+
+
+# --- Sweeps and bookkeeping ---
+
+AT_ONCE = 8
 
 
 def resident() -> int:
     return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def watch(allocate: Call, wrong_flush: Call, flush: Call) -> Iterator[tuple[str, int]]:
+def watch(calls: SimpleNamespace) -> Iterator[tuple[str, int]]:
     """After each step, how much the process has grown."""
-    allocate().fill(1)  # warm up
-    wrong_flush()
-    for way in ["del", "del and flush"]:
-        flush()
+    calls.allocate().fill(1)  # warm up
+    calls.wrong_flush()
+    for way, flushing in [("del", False), ("del and flush", True)]:
+        calls.flush()
         start = resident()
-        for turn in range(1, ROUNDS + 1):
-            array = allocate()
-            array.fill(turn)
-            del array
-            if way == "del and flush":
-                flush()
+        for turn in allocate_and_delete(calls, flushing):
             yield f"{way}, round {turn}", resident() - start
 
-    arrays = [allocate() for _ in range(AT_ONCE)]
+    arrays = [calls.allocate() for _ in range(AT_ONCE)]
     view = arrays[0][:1]
     yield "all alive", resident() - start
     del arrays
     gc.collect()
     yield "collected", resident() - start
-    wrong_flush()
+    calls.wrong_flush()
     yield "wrong flush", resident() - start
-    flush()
+    calls.flush()
     yield "flush with a view left", resident() - start
     del view
-    flush()
+    calls.flush()
     yield "flush", resident() - start
 
 
-def watch_copy(copy: Call, flush: Call) -> Iterator[tuple[str, int]]:
+def watch_copy(copy: Callable, flush: Callable) -> Iterator[tuple[str, int]]:
     """Some copies allocate pinned memory without being asked."""
     for _ in range(2):  # the first is to warm up
         flush()
@@ -76,36 +110,17 @@ def measure() -> dict[str, Any]:
     data = np.frombuffer(np.random.default_rng(0).bytes(nbytes), np.uint8).copy()
     cupy, torch, grown = optional("cupy"), optional("torch"), {}
     gc.collect()  # so that no older garbage is counted
-    grown["numba"] = dict(
-        watch(
-            allocate=lambda: cuda.pinned_array(nbytes, np.uint8),
-            wrong_flush=context.deallocations.clear,
-            flush=context.memory_manager.deallocations.clear,
-        )
-    )
+    grown["numba"] = dict(watch(numba_calls(nbytes, context)))
     if cupy:
-        cupyx = importlib.import_module("cupyx")
-        flush = cupy.get_default_pinned_memory_pool().free_all_blocks
-        grown["CuPy"] = dict(
-            watch(
-                allocate=lambda: cupyx.empty_pinned(nbytes, np.uint8),
-                wrong_flush=cupy.get_default_memory_pool().free_all_blocks,
-                flush=flush,
-            )
-        )
-        grown["CuPy"].update(watch_copy(lambda: cupy.asarray(data), flush))
+        calls = cupy_calls(nbytes, cupy, importlib.import_module("cupyx"))
+        grown["CuPy"] = dict(watch(calls))
+        grown["CuPy"].update(watch_copy(lambda: cupy.asarray(data), calls.flush))
         assert np.array_equal(cupy.asarray(data).get(), data), "wrong bytes"
     if torch:
         on_gpu = torch.from_numpy(data).cuda()
-        flush = getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache
-        grown["PyTorch"] = dict(
-            watch(
-                allocate=lambda: torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).numpy(),
-                wrong_flush=torch.cuda.empty_cache,
-                flush=flush,
-            )
-        )
-        grown["PyTorch"].update(watch_copy(lambda: on_gpu.to("cpu", non_blocking=True), flush))
+        calls = pytorch_calls(nbytes, torch)
+        steps = grown["PyTorch"] = dict(watch(calls))
+        steps.update(watch_copy(lambda: on_gpu.to("cpu", non_blocking=True), calls.flush))
         assert np.array_equal(on_gpu.cpu().numpy(), data), "wrong bytes"
 
     facts = {f"{name}: {step}": n for name, steps in grown.items() for step, n in steps.items()}
@@ -115,24 +130,22 @@ def measure() -> dict[str, Any]:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
+        return library if library.cuda.is_available() else None
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 

@@ -17,12 +17,44 @@ from numba import cuda
 
 ALLOCATIONS = 5  # speed differs from one pinned allocation to the next
 
+# --- The experiment ---
+
+
+def allocate_like(data: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Only the allocation differs: the same calls copy both kinds of array."""
+    pageable = np.empty_like(data)
+    pinned = [cuda.pinned_array_like(data) for _ in range(ALLOCATIONS)]
+    return pageable, pinned
+
+
+def time_upload(device: Any, host: np.ndarray) -> float:
+    start = time.perf_counter()
+    device.copy_to_device(host)
+    cuda.synchronize()  # a pageable upload may return before its last bytes arrive
+    return time.perf_counter() - start
+
+
+def time_download(device: Any, host: np.ndarray) -> float:
+    start = time.perf_counter()
+    device.copy_to_host(host)
+    cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_memcpy(pinned: np.ndarray, pageable: np.ndarray) -> float:
+    """The extra step of a pageable upload: one core copies the data into pinned memory."""
+    start = time.perf_counter()
+    np.copyto(pinned, pageable)
+    return time.perf_counter() - start
+
+
+# --- Sweeps and bookkeeping ---
+
 
 def measure() -> dict[str, Any]:
     nbytes = size_that_fits(2**30)
     data, threads = random_data(nbytes).view(np.uint8), ThreadPoolExecutor(16)
-    pageable = np.empty_like(data)
-    allocations = [cuda.pinned_array_like(data) for _ in range(ALLOCATIONS)]
+    pageable, allocations = allocate_like(data)
     device, blank = cuda.to_device(data), cuda.to_device(np.zeros(nbytes, np.uint8))
     samples = defaultdict(list)
 
@@ -30,29 +62,23 @@ def measure() -> dict[str, Any]:
         """For what is not timed, so that it is soon over."""
         return list(threads.map(work, *(np.split(each.view(np.int64), 128) for each in arrays)))
 
-    def time_copies(
-        series: str, copy: Callable[..., Any], ends: list[Any], parts: list[slice]
-    ) -> None:
+    def time_copies(series: str, time_copy: Any, ends: list[Any], parts: list[slice]) -> None:
         for part in parts:
             views = [array[part] for array in ends]
             cuda.synchronize()
-            start = time.perf_counter()
-            copy(*views)
-            if series != "memcpy":
-                cuda.synchronize()  # a pageable upload may return before its last bytes arrive
-            samples[series, part.stop - part.start].append(time.perf_counter() - start)
+            samples[series, part.stop - part.start].append(time_copy(*views))
 
     on_threads(np.copyto, pageable, data)
     for turn, pinned in enumerate(allocations):
         hosts = {"pinned": pinned, "pageable": pageable} if turn % 2 else {"pinned": pinned}
         on_threads(poison, pinned)
-        time_copies("memcpy", np.copyto, [pinned, data], tiles(nbytes))
+        time_copies("memcpy", time_memcpy, [pinned, data], tiles(nbytes))
         for parts in [tiles(nbytes), [slice(0, nbytes)]]:
             for kind, host in hosts.items():
                 device.copy_to_device(blank)
-                time_copies(f"{kind} upload", type(device).copy_to_device, [device, host], parts)
+                time_copies(f"{kind} upload", time_upload, [device, host], parts)
                 on_threads(poison, host)
-                time_copies(f"{kind} download", type(device).copy_to_host, [device, host], parts)
+                time_copies(f"{kind} download", time_download, [device, host], parts)
                 assert all(on_threads(np.array_equal, host, data)), "wrong bytes"
 
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
@@ -81,15 +107,16 @@ def random_data(nbytes: int) -> np.ndarray:
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 

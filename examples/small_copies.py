@@ -6,7 +6,6 @@
 """What does a small copy cost, and what do packing and batching save?"""
 
 import importlib
-import os
 import re
 import time
 from collections import defaultdict
@@ -20,6 +19,41 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+# --- The experiment ---
+
+
+def driver_upload(stream: Any, out: Any, host: np.ndarray) -> Any:
+    """One asynchronous upload, prepared in advance so that only the call itself is timed."""
+    return partial(driver.cuMemcpyHtoDAsync, address(out), host.ctypes.data, host.nbytes, stream)
+
+
+def one_by_one(upload: Any, outs: list[Any], pieces: list[Any]) -> list[Any]:
+    """Like each way below, a list of calls. The clock covers them and one wait at the end."""
+    return [upload(out, piece) for out, piece in zip(outs, pieces, strict=True)]
+
+
+def waiting_after_each(uploads: list[Any]) -> list[Any]:
+    return [call for upload in uploads for call in (upload, driver.cuCtxSynchronize)]
+
+
+def packed(upload: Any, device: Any, pieces: list[Any], staging: np.ndarray) -> list[Any]:
+    """The CPU gathers the pieces in a pinned buffer, so a copy's fixed cost is paid once."""
+    return [partial(np.concatenate, pieces, out=staging), upload(device, staging)]
+
+
+def batched(stream: Any, outs: list[Any], pieces: list[Any]) -> list[Any]:
+    """The driver takes the whole list in one call."""
+    order = driver.CUmemcpyAttributes()
+    order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    targets = [address(out) for out in outs]
+    sources = [driver.CUdeviceptr(piece.ctypes.data) for piece in pieces]
+    sizes = [piece.nbytes for piece in pieces]
+    batch = (targets, sources, sizes, len(pieces), [order], [0], 1, stream)
+    return [partial(driver.cuMemcpyBatchAsync, *batch)]
+
+
+# --- Sweeps and bookkeeping ---
+
 COUNT, SMALL = 128, 4096
 
 
@@ -29,12 +63,10 @@ def fetch(out: Any, mapped: Any) -> None:
 
 
 def libraries(stream: Any) -> dict[str, Any]:
-    """Each prepares its asynchronous upload, so that only the call itself is timed."""
+    """Each library's equivalent of `driver_upload`."""
     wrapped = cuda.external_stream(int(stream))
     ways: dict[str, Any] = {
-        "driver": lambda out, host: partial(
-            driver.cuMemcpyHtoDAsync, address(out), host.ctypes.data, host.nbytes, stream
-        ),
+        "driver": partial(driver_upload, stream),
         "numba": lambda out, host: partial(out.copy_to_device, host, wrapped),
     }
     if cupy := optional("cupy"):
@@ -54,21 +86,12 @@ def plans(data: np.ndarray, pinned: np.ndarray, device: Any, stream: Any) -> dic
     staging = cuda.pinned_array_like(data)
     for name, upload in libraries(stream).items():
         if name == "driver" or size == SMALL:
-            ways[f"{name}: pageable"] = list(map(upload, outs, pieces))
-            copies = ways[f"{name}: pinned"] = list(map(upload, outs, pinned_pieces))
-            ways[f"{name}: waiting"] = [
-                c for copy in copies for c in (copy, driver.cuCtxSynchronize)
-            ]
-            pack = partial(np.concatenate, pieces, out=staging)
-            ways[f"{name}: packed"] = [pack, upload(device, staging)]
-    if driver.CUDA_VERSION >= 13000:
-        order = driver.CUmemcpyAttributes()
-        order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        # In reverse, so that no piece continues the one before it.
-        targets = [address(out) for out in outs[::-1]]
-        sources = [driver.CUdeviceptr(piece.ctypes.data) for piece in pinned_pieces[::-1]]
-        batch = (targets, sources, COUNT * [size], COUNT, [order], [0], 1, stream)
-        ways["driver: batched"] = [partial(driver.cuMemcpyBatchAsync, *batch)]
+            ways[f"{name}: pageable"] = one_by_one(upload, outs, pieces)
+            ways[f"{name}: pinned"] = one_by_one(upload, outs, pinned_pieces)
+            ways[f"{name}: waiting"] = waiting_after_each(ways[f"{name}: pinned"])
+            ways[f"{name}: packed"] = packed(upload, device, pieces, staging)
+    if driver.CUDA_VERSION >= 13000:  # in reverse, so that no piece continues the one before it
+        ways["driver: batched"] = batched(stream, outs[::-1], pinned_pieces[::-1])
     return ways
 
 
@@ -148,24 +171,22 @@ def check_and_poison(result: Any, expected: Any, wrong: Any) -> None:
 
 def optional(name: str) -> Any:
     """The library, if it is installed and can use the GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU
     with suppress(ImportError, RuntimeError):
         library = importlib.import_module(name)
-        if library.devices("gpu") if name == "jax" else library.cuda.is_available():
-            return library
-    return None
+        return library if library.cuda.is_available() else None
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 

@@ -15,11 +15,12 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
-THREADS, LOADS, ROUNDS = 256, 2000, 4
+# --- The experiment ---
 
 
 @cuda.jit
 def access(array: Any, index: Any, values: Any, write: bool) -> None:
+    """One access for each thread. `array` is a `cuda.mapped_array`, or its copy on the GPU."""
     thread = cuda.grid(1)
     if write:
         array[index[thread]] = ~values[thread]
@@ -27,19 +28,12 @@ def access(array: Any, index: Any, values: Any, write: bool) -> None:
         values[thread] = array[index[thread]]
 
 
-@cuda.jit
-def chase(links: Any, at: int, end: Any) -> None:
-    for _ in range(LOADS):  # each load needs the one before it, so latency cannot be hidden
-        at = links[at]
-    end[0] = at
-
-
 def patterns(count: int, rng: np.random.Generator) -> Iterator[tuple[str, int, str, np.ndarray]]:
     """A name, an x, the type of the elements, and the element that each thread takes."""
     threads = np.arange(count, dtype=np.int32)
-    for stride in (1, 2, 4, 8, 16, 32):
+    for stride in (1, 2, 4, 8, 16, 32):  # at 1, neighbouring threads use neighbouring addresses
         yield "stride", stride, "u4", threads * stride
-    for row in (1, 8, 32, 128):
+    for row in (1, 8, 32, 128):  # this many adjacent elements, from a random place
         starts = row * rng.integers(0, 32 * count // row, count // row, np.int32)
         yield "random rows", 4 * row, "u4", (starts[:, None] + threads[:row]).ravel()
     for width in (1, 2, 8):
@@ -58,6 +52,18 @@ def gpu_seconds(scratch: Any, call: Any, *arguments: Any) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000
+
+
+# --- Sweeps and bookkeeping ---
+
+THREADS, LOADS, ROUNDS = 256, 2000, 4
+
+
+@cuda.jit
+def chase(links: Any, at: int, end: Any) -> None:
+    for _ in range(LOADS):  # each load needs the one before it, so latency cannot be hidden
+        at = links[at]
+    end[0] = at
 
 
 def pointer(array: Any) -> int:
@@ -108,15 +114,16 @@ def measure() -> dict[str, Any]:
 
 
 def size_that_fits(wanted: int) -> int:
-    """At most a sixteenth of free GPU memory, of free RAM, and of a container's limit."""
+    """At most a sixteenth of free GPU memory, of free RAM, and of a container's or job's limit."""
+
+    def find(pattern: str, file: Path) -> list[Any]:
+        return re.findall(pattern, file.read_text()) if file.exists() else []
+
     room: list[int] = [cuda.current_context().get_memory_info().free]
-    for file, pattern, unit in [
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"\d+", 1),
-        (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), r"\d+", 1),
-    ]:
-        if file.exists():
-            room += [int(number) * unit for number in re.findall(pattern, file.read_text())]
+    room += [1024 * int(kib) for kib in find(r"MemAvailable: +(\d+)", Path("/proc/meminfo"))]
+    for v1, group in find(r":(memory)?:/(.*)", Path("/proc/self/cgroup")):
+        for at in (Path("/sys/fs/cgroup", v1, above) for above in Path(group, "_").parents):
+            room += map(int, find(r"\d+", at / ("memory.limit_in_bytes" if v1 else "memory.max")))
     return min(wanted, 1 << (min(room) // 32).bit_length())
 
 
