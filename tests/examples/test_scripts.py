@@ -53,8 +53,8 @@ def test_a_script_imports_only_what_its_reader_has(script):
 
 @each_script
 def test_a_script_declares_its_peers_and_a_numpy_that_works(script):
-    calls = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.Call)]
-    used = {call.args[0].value for call in calls if getattr(call.func, "id", "") == "optional"}
+    calls = re.findall(r"optional(?:\(|, \[)(.*?)[])]", ast.unparse(ast.parse(script.read_text())))
+    used = {name for arguments in calls for name in re.findall(r"'(\w+)'", arguments)}
     assert {*Example(script).declared.peers} == used
     block = re.match(r"(?s)# /// script\n(.*?)# ///\n", script.read_text())[1]
     metadata = msgspec.toml.decode(re.sub(r"(?m)^# ?", "", block))
