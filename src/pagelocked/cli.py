@@ -1,5 +1,6 @@
 """The command line. Each command imports its own side, so measuring works without MkDocs."""
 
+import json
 import signal
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Say whether this machine's copies are as fast as they should be, and what to fix."""
-    from pagelocked.diagnosing.doctor import explain, report
+    from pagelocked.diagnosing.doctor import report
     from pagelocked.measuring.runner import measure_short_profile
     from pagelocked.records import storage
 
@@ -47,7 +48,9 @@ def doctor(
     try:
         record = storage.load(file) if file else measure_short_profile(device, out)
     except CudaUnusableError as error:
-        raise explain(error, as_json) from error
+        if as_json:
+            print(json.dumps({"missing": error.args}, indent=1))
+        raise CudaUnusableError(*error.args, "Or name a saved record to look at.") from error
     report(Project.find(), record, file, as_json)
 
 

@@ -21,6 +21,16 @@ OPEN_EVERYTHING = """async () => {
   for (const each of document.querySelectorAll("article details")) each.open = true;
   for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
 }"""
+# Axe spends most of its time on the contrast of thousands of like tokens. This leaves it a few of
+# each colour in each listing, and all of the text.
+THIN_OUT_TOKENS = """() => {
+  for (const code of document.querySelectorAll("pre > code")) {
+    const seen = {};
+    for (const token of code.querySelectorAll("span[class]"))
+      if ((seen[token.className] = (seen[token.className] ?? 0) + 1) > 2) token.replaceWith(token.textContent);
+    code.normalize();
+  }
+}"""  # noqa: E501
 DESCRIBE_CHARTS = """charts => charts.map(chart => ({
   texts: [...chart.querySelectorAll("svg[role] text")].map(text => text.textContent),
   next: chart.nextElementSibling?.querySelectorAll("table").length,
@@ -67,6 +77,7 @@ def visit(page, base, name, theme):
     assert_fits(page)
     page.evaluate(OPEN_EVERYTHING)
     assert_fits(page)
+    page.evaluate(THIN_OUT_TOKENS)
     violations = Axe().run(page, options=OPTIONS).response["violations"]
     for listener in listeners.items():
         page.remove_listener(*listener)

@@ -32,17 +32,10 @@ def report(project: Project, first: Path, second: Path, everything: bool) -> Non
     ]
     judged = (all(book.result(page, each).verdicts for each in files) for page in book.questions)
     _section("Claims", ["Script", "Claim", "A", "B"], rows, any(judged))
-    for line in [*_failures("A", a), *_failures("B", b)]:
-        terminal.say(line, "red")
-
-
-def _failures(side: str, record: Record) -> list[str]:
-    results = [(THE_PROFILE, record.profile), *sorted(record.examples.items())]
-    return [
-        f"Failed in {side}, {_name(name)}: {result.failure}"
-        for name, result in results
-        if result and result.failure
-    ]
+    for side, record in [("A", a), ("B", b)]:
+        for name, result in differences.measurements(record):
+            if result.failure:
+                terminal.say(f"Failed in {side}, {_name(name)}: {result.failure}", "red")
 
 
 def _timings(a: Record, b: Record, everything: bool) -> None:

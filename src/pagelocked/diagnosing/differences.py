@@ -15,7 +15,7 @@ from pagelocked.choosing.strategies import SERIES
 from pagelocked.diagnosing.rates import COPIES
 from pagelocked.records.figures import middle_half, point_title
 from pagelocked.records.files import RecordFile
-from pagelocked.records.schema import Record, Result, Timing
+from pagelocked.records.schema import Measurement, Record, Result, Timing
 from pagelocked.sources.pages import Question
 
 THE_PROFILE = ""  # what the profile has for a name
@@ -75,11 +75,15 @@ class Change:
 Times = dict[TimedWork, NoisyTime]
 
 
+def measurements(record: Record) -> list[tuple[str, Measurement]]:
+    named = [(THE_PROFILE, record.profile), *sorted(record.examples.items())]
+    return [(name, result) for name, result in named if result]
+
+
 def _results(record: Record) -> Iterator[tuple[str, str, Result]]:
     """With each one's example, and a prefix for its series."""
-    named = [(THE_PROFILE, record.profile), *sorted(record.examples.items())]
-    for name, result in named:
-        for prefix, part in [("", result), ("C++ ", result and result.twin)]:
+    for name, result in measurements(record):
+        for prefix, part in [("", result), ("C++ ", result.twin)]:
             if part and part.outcome == "measured":
                 yield name, prefix, part
 

@@ -9,7 +9,7 @@ import msgspec
 from pagelocked import terminal
 from pagelocked.diagnosing.rates import Rate, as_table, ceiling, copy_rates
 from pagelocked.diagnosing.rules import Diagnosis, diagnose
-from pagelocked.errors import CudaUnusableError, PagelockedError
+from pagelocked.errors import PagelockedError
 from pagelocked.records.files import load_files
 from pagelocked.records.schema import Record
 from pagelocked.sources.project import Project
@@ -25,12 +25,6 @@ def report(project: Project, record: Record, file: Path | None, as_json: bool) -
             f"On that machine, run {terminal.command('doctor')}.",
         )
     (_print_json if as_json else _print)(project, record, rates)
-
-
-def explain(error: CudaUnusableError, as_json: bool) -> CudaUnusableError:
-    if as_json:
-        print(json.dumps({"missing": error.args}, indent=1))
-    return CudaUnusableError(*error.args, "To look at a saved record instead, name its file.")
 
 
 def _print(project: Project, record: Record, rates: list[Rate]) -> None:

@@ -35,6 +35,7 @@ STYLE: dict[Any, Any] = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], INK),
     **dict.fromkeys(["xtick.color", "ytick.color"], INK),
 }
+DOTTED: dict[str, Any] = {"color": INK, "linewidth": 0.8, "linestyle": (0, (2, 3))}
 _serial = itertools.count()
 
 
@@ -76,7 +77,7 @@ def lines(
             axes.set_ylim(0, max(axes.get_ylim()[1], 1.14 * ceiling[0] if ceiling else 0))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         if ceiling:
-            axes.axhline(ceiling[0], color=INK, linewidth=0.8, linestyle=(0, (2, 3)))
+            axes.axhline(ceiling[0], **DOTTED)
             axes.annotate(
                 ceiling[1], (0, ceiling[0]), (5, 4), axes.get_yaxis_transform(), "offset points"
             )
@@ -99,21 +100,10 @@ def bars(
             axes.annotate(label, (0, row - 0.27), (4, 0), textcoords="offset points")
         reach = max(*(point.high for _, point, _ in rows), ceiling[0] if ceiling else 0)
         if ceiling:
-            axes.axvline(ceiling[0], color=INK, linewidth=0.8, linestyle=(0, (2, 3)))
-            axes.annotate(
-                ceiling[1].partition(",")[0],
-                (ceiling[0], 0.5),
-                (4, 0),
-                axes.get_xaxis_transform(),
-                "offset points",
-                rotation=90,
-                va="center",
-            )
-        axes.set(
-            xlim=(0, 1.08 * reach), ylim=(len(rows) - 0.6, -0.75), yticks=[], xlabel=scale.title
-        )
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: scale.label(value)))
+            axes.axvline(ceiling[0], **DOTTED)
+            beside = (ceiling[0], 0.5), (4, 0), axes.get_xaxis_transform(), "offset points"
+            axes.annotate(ceiling[1].partition(",")[0], *beside, rotation=90, va="center")
+        _lay_out_rows(axes, len(rows), 1.08 * reach, scale)
         return _svg(axes, f"{scale.title}: {'; '.join(label for label, _, _ in rows)}")
 
 
@@ -128,11 +118,7 @@ def timeline(lanes: dict[str, list[tuple[float, float]]], scale: Scale) -> str:
                 axes.barh(row, end - start, 0.4, start, color=(colour, 0.25), edgecolor=colour)
                 axes.annotate(str(index + 1), ((start + end) / 2, row), ha="center", va="center")
         reach = max(end for spans in lanes.values() for _, end in spans)
-        axes.set(
-            xlim=(0, 1.03 * reach), ylim=(len(lanes) - 0.6, -0.75), yticks=[], xlabel=scale.title
-        )
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: scale.label(value)))
+        _lay_out_rows(axes, len(lanes), 1.03 * reach, scale)
         return _svg(axes, f"Timeline of each chunk: {', '.join(lanes)}")
 
 
@@ -142,13 +128,11 @@ def agreement(series: dict[str, list[tuple[float, float]]], label: Callable[[flo
         axes = _axes(3.3, left=0.86)
         values = [value for pairs in series.values() for pair in pairs for value in pair]
         ends = min(values) / 1.5, max(values) * 1.5
-        axes.plot(ends, ends, color=INK, linewidth=0.8, linestyle=(0, (2, 3)))
+        axes.plot(ends, ends, **DOTTED)
         axes.annotate("Dotted: where they are equal", (0.03, 0.94), xycoords="axes fraction")
         for index, pairs in enumerate(series.values()):
-            style: dict[str, Any] = dict(
-                marker=MARKERS[index][0], markersize=4, markerfacecolor="none"
-            )
-            axes.plot(*zip(*pairs, strict=True), color=COLOURS[index], linestyle="", **style)
+            xs, ys = zip(*pairs, strict=True)
+            axes.plot(xs, ys, MARKERS[index][0], color=COLOURS[index], markersize=4, mfc="none")
         axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
         axes.set(xlabel="Measured time", ylabel="Predicted time")
         for axis in (axes.xaxis, axes.yaxis):
@@ -184,6 +168,12 @@ def _axes(height: float, left: float) -> Axes:
     # Fixed margins: a layout engine would draw every chart twice.
     box = (left / WIDTH, 0.48 / height, (WIDTH - left - 0.22) / WIDTH, (height - 0.56) / height)
     return Figure((WIDTH, height)).add_axes(box)
+
+
+def _lay_out_rows(axes: Axes, rows: int, reach: float, scale: Scale) -> None:
+    axes.set(xlim=(0, reach), ylim=(rows - 0.6, -0.75), yticks=[], xlabel=scale.title)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: scale.label(value)))
 
 
 def _legend(labels: list[str]) -> str:

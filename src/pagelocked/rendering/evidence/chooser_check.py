@@ -12,28 +12,8 @@ def evidence_of(cases: list[Case]) -> str:
         name: [(case.measured[name], case.predicted[name]) for case in cases] for name in TITLES
     }
     chart = charts.agreement(points, scale("seconds", log=True).label)
-    picks = (
-        [
-            _describe(case.workload),
-            case.pick,
-            units.duration(case.predicted[case.pick]),
-            units.duration(case.measured[case.pick]),
-            "none"
-            if case.best == case.pick
-            else f"{case.best}, by {units.percent(case.slowdown(case.pick) - 1)}",
-        ]
-        for case in cases
-    )
-    every = (
-        [
-            _describe(case.workload),
-            *(
-                f"{units.duration(case.predicted[name])} / {units.duration(case.measured[name])}"
-                for name in TITLES
-            ),
-        ]
-        for case in cases
-    )
+    picks = ([_describe(c.workload), c.pick, *_times(c, c.pick), _better(c)] for c in cases)
+    every = ([_describe(c.workload), *(" / ".join(_times(c, n)) for n in TITLES)] for c in cases)
     headings = ["Workload", "Pick", "Predicted", "Measured", "Faster than the pick"]
     return (
         markup.figure(chart, "Predicted against measured, for every strategy and workload")
@@ -42,6 +22,15 @@ def evidence_of(cases: list[Case]) -> str:
             "The numbers: predicted / measured", markup.table(["Workload", *TITLES], every)
         )
     )
+
+
+def _times(case: Case, strategy: str) -> list[str]:
+    return [units.duration(times[strategy]) for times in (case.predicted, case.measured)]
+
+
+def _better(case: Case) -> str:
+    margin = units.percent(case.slowdown(case.pick) - 1)
+    return "none" if case.best == case.pick else f"{case.best}, by {margin}"
 
 
 def _describe(workload: Workload) -> str:

@@ -44,7 +44,12 @@ class Evidence:
         if any(point.x <= 0 for line in points.values() for point in line):
             raise PagelockedError("a line chart's axis is logarithmic, and cannot show an x of 0")
         across = Scale(x_title, _X_LABELS[x])
-        chart = charts.lines(points, across, scale(y, log=y == "seconds"), self._ceiling(ceiling))
+        chart = charts.lines(
+            points,
+            across,
+            scale(y, log=y == "seconds"),
+            ceiling_of(self._figures) if ceiling else None,
+        )
         numbers = markup.folded("The numbers", self.table(series, y, x, x_title))
         return markup.figure(chart, caption) + numbers
 
@@ -66,7 +71,9 @@ class Evidence:
             (f"{label}: {_cell(point, y)}", point, groups.index(label.split()[0].rstrip(",")))
             for label, point in points.items()
         ]
-        chart = charts.bars(rows, scale(y, log=False), self._ceiling(ceiling))
+        chart = charts.bars(
+            rows, scale(y, log=False), ceiling_of(self._figures) if ceiling else None
+        )
         cells = ([label, _cell(point, y)] for label, point in points.items())
         numbers = markup.table(["Bar", "Speed" if y == "rate" else "Time"], cells)
         return markup.figure(chart, caption) + markup.folded("The numbers", numbers)
@@ -100,10 +107,7 @@ class Evidence:
 
     def price(self, series: Selection, at: float) -> str:
         """Beside each speed, the series "CPU time, <name>" and "<N> cores, <name>"."""
-        figures, names = (
-            self._figures,
-            {label: name for label, (_, name) in self._select(series).items()},
-        )
+        figures = self._figures
         limits = sorted(
             {int(m[1]) for s in figures.known() if (m := re.match(r"(\d+) cores, ", s))}
         )
@@ -114,7 +118,7 @@ class Evidence:
                 *(units.gbps(figures.rate(f"{cores} cores, {name}", at)) for cores in limits),
                 units.gbps(figures.rate(name, at)),
             ]
-            for label, name in names.items()
+            for label, (_, name) in self._select(series).items()
         )
         cores = [f"{count} cores" for count in [*limits, figures.machine.cores]]
         return markup.table(["Way", "CPU time", *cores], rows)
@@ -157,9 +161,6 @@ class Evidence:
             label: [_point(figures, name, x, y) for x in figures.xs(name)]
             for label, (figures, name) in self._select(series).items()
         }
-
-    def _ceiling(self, wanted: bool) -> tuple[float, str] | None:
-        return ceiling_of(self._figures) if wanted else None
 
 
 def ceiling_of(figures: Figures) -> tuple[float, str] | None:

@@ -10,6 +10,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from pagelocked import units
 from pagelocked.errors import PagelockedError
 from pagelocked.rendering.evidence import markup
+from pagelocked.rendering.pages import machines, verdicts
 
 
 def yes_no(value: bool) -> str:
@@ -33,8 +34,9 @@ def environment(templates: Path) -> SandboxedEnvironment:
         comment_end_string="##}",
     )
     jinja.filters.update({format.__name__: _sparing_placeholders(format) for format in FILTERS})
-    blocks = markup.code, markup.table, markup.by_machine, markup.folded
+    blocks = markup.code, markup.table, markup.by_machine, markup.folded, markup.box
     jinja.globals.update({block.__name__: block for block in blocks})
+    jinja.globals.update(machine_link=machines.link, objections=verdicts.objections)
     return jinja
 
 

@@ -1,7 +1,6 @@
 """One record, as the pages about machines show it."""
 
-from pagelocked.checking.book import Book, MachineResult
-from pagelocked.checking.claims import Outcome
+from pagelocked.checking.book import Book
 from pagelocked.diagnosing.rates import COPIES, as_table, ceiling, copy_rates
 from pagelocked.diagnosing.rules import diagnose
 from pagelocked.errors import MissingNumberError
@@ -10,7 +9,6 @@ from pagelocked.records.figures import Figures
 from pagelocked.records.files import RecordFile
 from pagelocked.rendering.evidence import markup
 from pagelocked.rendering.evidence.figures import Evidence
-from pagelocked.rendering.pages import verdicts
 from pagelocked.sources.gpu_checks import unverified
 from pagelocked.units import size
 
@@ -33,9 +31,6 @@ class Summary:
         failing = unverified(book.gpu_checks, record)
         self.blocks = [name not in failing for name in book.gpu_checks if "::" in name]
         self.snippets = [snippet.is_verified(record) for snippet in book.snippets.values()]
-
-    def objections(self, result: MachineResult) -> str:
-        return markup.Safe(verdicts.objections(result, (Outcome.HOLDS, Outcome.NOT_APPLICABLE)))
 
     @property
     def profile(self) -> str:

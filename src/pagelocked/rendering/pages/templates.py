@@ -13,16 +13,7 @@ from pagelocked.diagnosing.differences import LEAST_GAP
 from pagelocked.errors import PagelockedError, suggest
 from pagelocked.rendering.evidence import chooser_check, markup
 from pagelocked.rendering.evidence.figures import Evidence
-from pagelocked.rendering.pages import (
-    attribution,
-    chooser,
-    comparisons,
-    goals,
-    listings,
-    machines,
-    snippets,
-    verdicts,
-)
+from pagelocked.rendering.pages import chooser, comparisons, listings, machines, snippets, verdicts
 from pagelocked.rendering.pages.jinja import environment
 from pagelocked.rendering.pages.placeholder import Unmeasured
 from pagelocked.sources.pages import Question
@@ -35,8 +26,14 @@ log = logging.getLogger("mkdocs.plugins.pagelocked")
 class Pages:
     def __init__(self, book: Book, navigation: list[Any]) -> None:
         self.book, self.jinja = book, environment(book.project.docs / "templates")
-        self.snippets = [book.snippets[p] for p in goals.pages_in(navigation) if p in book.snippets]
-        self.goals = goals.from_navigation(navigation, book.questions)
+        self.snippets = [book.snippets[p] for p in _pages_in(navigation) if p in book.snippets]
+        # The navigation's sections group the questions by what a reader wants to do.
+        self.goals = {
+            title: questions
+            for section in navigation
+            for title, entries in (section.items() if isinstance(section, dict) else ())
+            if (questions := [book.questions[p] for p in _pages_in(entries) if p in book.questions])
+        }
         self.lead = functools.cache(self._choose_lead)
 
     def render(self, page: str, markdown: str) -> str:
@@ -72,7 +69,6 @@ class Pages:
             "chooser_form": lambda: chooser.form(self.book, page),
             "chooser_check": chooser_check.evidence_of,
             "record_files": self.book.record_files,
-            "machine_link": machines.link,
             "summarise": functools.partial(machines.Summary, self.book),
             "compare": functools.partial(comparisons.Comparison, self.book),
             "read_on": self._read_on,
@@ -84,9 +80,11 @@ class Pages:
             return snippets.badge(snippet, self.book)
         if page not in self.book.questions:
             return ""
-        lead, first = self.lead(page), self.book.results[page][:1]
-        outvoted = [each for each in first if lead and each is not lead and not each.file.shipped]
-        return "".join([attribution.byline(lead), *map(attribution.reader_box, outvoted)])
+        first = next(iter(self.book.results[page]), None)
+        return self._fill("byline.jinja", leader=self.lead(page), result=first)
+
+    def _fill(self, template: str, **names: object) -> str:
+        return self.jinja.get_template(template).render(names)
 
     def _question_names(self, question: Question, lead: MachineResult | None) -> dict[str, Any]:
         unmeasured = dict.fromkeys(NAMES, Unmeasured())
@@ -156,5 +154,12 @@ class Pages:
                 body = None
                 if file.shipped:
                     log.warning("%s: for %s, %s", page, file.name, error)
-            contents.append((file.label, body or attribution.absence(result)))
+            contents.append((file.label, body or self._fill("absence.jinja", result=result)))
         return markup.tabs(contents)
+
+
+def _pages_in(entry: Any) -> list[str]:
+    if isinstance(entry, str):
+        return [entry]
+    children = entry.values() if isinstance(entry, dict) else entry
+    return [page for child in children for page in _pages_in(child)]

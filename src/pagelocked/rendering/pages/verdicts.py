@@ -40,14 +40,14 @@ def quote_claim(book: Book, page: str, claim: Claim, root: str) -> str:
     return markup.Safe(f"{text(claim.says)} {link} {_chips(book, page, claim)}")
 
 
-def objections(result: MachineResult, leaving_out: Container[Outcome]) -> str:
+def objections(result: MachineResult, leaving_out: Container[str]) -> str:
     items = "".join(
         f"<li>{text(claim.says)} <strong>{_chip_words(result, claim).capitalize()}</strong>"
         f"{f': {text(verdict.detail)}' if verdict.detail else ''}.</li>"
         for claim, verdict in result.verdicts.items()
-        if verdict.outcome not in leaving_out
+        if verdict.outcome.value not in leaving_out
     )
-    return items and f"<ul>{items}</ul>"
+    return markup.Safe(items and f"<ul>{items}</ul>")
 
 
 def _chips(book: Book, page: str, claim: Claim) -> str:
