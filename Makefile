@@ -20,7 +20,7 @@ site: $(VENV)/site-$(CUDA)
 ifneq ($(MEASURE),0)
 	@$(BIN)/pagelocked measure --stale --out $(RECORD) || case $$? in \
 	  3) echo "Nothing was measured; going on with the shipped records." ;; \
-	  1) echo "Measuring did not complete; going on with the results that there are." ;; \
+	  1) echo "Measuring did not complete; going on with what $(RECORD) has, if anything." ;; \
 	  *) exit 1 ;; \
 	esac
 endif

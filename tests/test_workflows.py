@@ -5,6 +5,8 @@ import subprocess
 import yaml
 from support import ROOT, real_book, require
 
+from pagelocked.measuring.machine import probe
+
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
 
 
@@ -36,5 +38,9 @@ def test_the_gpu_runner_installs_the_peers_that_the_shipped_records_had():
         re.findall(r"(?m)^([a-z]+)\S*==(\S+)", (ROOT / "requirements-peers.txt").read_text())
     )
     examples = [question.example for question in real_book().questions.values()]
-    assert pins.keys() == {peer for example in examples for peer in example.declared.peers}
+    assert (
+        pins.keys()
+        == probe.PEERS.keys()
+        == {peer for example in examples for peer in example.declared.peers}
+    )
     assert pins.items() <= real_book().shipped[0].record.profile.versions.items()

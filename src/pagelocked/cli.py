@@ -63,22 +63,18 @@ def measure(
         Path | None,
         Option(metavar="FILE", help="Record to write or add to; a new, dated file by default."),
     ] = None,
-    stale: Annotated[
-        bool, Option("--stale", help="Run only what --out lacks or has outdated.")
-    ] = False,
-    tests: Annotated[
-        bool, Option("--tests", help="Run a checkout's GPU tests and code blocks too.")
-    ] = False,
+    stale: Annotated[bool, Option("--stale", help="Run only what is out of date.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Take even a poorer result.")] = False,
+    tests: Annotated[bool, Option("--tests", help="Run a checkout's GPU tests too.")] = False,
     device: Device = 0,
     label: Annotated[str, Option(metavar="TEXT", help="The machine's name on the site.")] = "",
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", min=0.1, help="Limit for each process.")
-    ] = 300,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.1, help="Limit per process.")] = 300,
 ) -> None:
     """Run the examples on this machine's GPU, and write a record."""
     from pagelocked.measuring import runner
 
-    if not runner.measure(Project.find(), names or [], out, stale, tests, device, label, timeout):
+    options = out, stale, replace, tests, device, label, timeout
+    if not runner.measure(Project.find(), names or [], *options):
         raise typer.Exit(1)
 
 

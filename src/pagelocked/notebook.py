@@ -29,12 +29,12 @@ def profiles(*files: str | Path, having: Sequence[str] = ()) -> dict[str, Figure
     shipped = building.get("shipped") or Project.find().shipped_records()
     given = [*files, *building.get("given", [])]
     found = {}
-    for source in load_files([*map(Path, shipped)], [*map(Path, given)]):
-        profile = Profile.of(source.record)
+    for file in load_files([*map(Path, shipped)], [*map(Path, given)]):
+        profile = Profile.of(file.record)
         with suppress(MissingNumberError):
             rates = [[profile.rate(name, x) for x in profile.xs(name)] for name in having]
             if profile.runs and all(len(each) > 1 for each in rates):
-                found[source.label] = profile
+                found[file.label] = profile
     return found
 
 

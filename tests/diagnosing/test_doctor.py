@@ -43,7 +43,7 @@ def doctor(tmp_path):
 
 
 def test_every_rule_has_a_case_and_a_row_in_the_docs(site):
-    documented = re.findall(r"(?m)^\| `([\w-]+)`", (site / "doctor.md").read_text())
+    documented = re.findall(r"(?m)^\| \[`([\w-]+)`", (site / "doctor.md").read_text())
     assert {rule.name for rule in RULES} == CASES.keys() == set(documented)
     assert "gets under 60% of the link" in (site / "doctor.md").read_text()
 

@@ -72,17 +72,22 @@ def test_not_applicable_keeps_the_good_result_and_stale_tries_again(lab):
     assert version_after("demo", env=FULL) == [1]
     lab.script("demo", WHEN_FREE % 2)
     assert version_after("--stale", env=FULL) == [1]
+    assert version_after("--stale", "--replace", env=FULL) == []
     assert version_after("--stale") == [2]
 
 
 def test_stale_adds_a_peer_once_it_is_installed_and_its_absence_costs_nothing(lab):
-    lab.script("demo", 'return {"facts": {"peers": os.environ["FAKE_PEERS"]}}', WITH_TORCH)
-    for arguments, installed, recorded in [([], "", ""), (["--stale"], "torch", "torch")]:
+    lab.script(
+        "demo",
+        'return {"facts": dict.fromkeys(["numba", *os.environ["FAKE_PEERS"].split()], 1)}',
+        WITH_TORCH,
+    )
+    for arguments, installed in [([], ""), (["--stale"], "torch")]:
         lab.measure(*arguments, "--out", lab.out, env={"FAKE_PEERS": installed})
-        assert lab.results()["demo"].runs[0].facts["peers"] == recorded
+        assert {*lab.results()["demo"].runs[0].facts} == {"numba", *installed.split()}
     done = lab.measure("demo", "--out", lab.out, env={"FAKE_PEERS": ""})
-    assert "the earlier result is kept: it also covers torch" in done.stdout
-    assert lab.results()["demo"].runs[0].facts["peers"] == "torch"
+    assert "the earlier result is kept: it has more facts" in done.stdout
+    assert "torch" in lab.results()["demo"].runs[0].facts
 
 
 @pytest.fixture
@@ -110,7 +115,7 @@ def result(demo):
     ("poorer", "loss"),
     [
         (dict(size=4), "larger sizes"),
-        (dict(timings=2), "more timings"),
+        (dict(timings=2), "timings"),
         (dict(twin_ran=False), "twin"),
     ],
 )
@@ -119,6 +124,14 @@ def test_a_poorer_result_replaces_only_a_stale_one(demo, result, poorer, loss):
     assert loss in merging.loss(example, result(), result(**poorer))
     assert merging.loss(example, result(code="0"), result(**poorer)) is None
     assert merging.loss(example, result(**poorer), result()) is None
+
+
+def test_a_scripts_figures_are_kept_though_its_twin_failed(demo, result):
+    saved, new = result(twin_ran=False), result(twin_ran=False)
+    saved.twin.outcome = new.twin.outcome = "failed"
+    assert merging.loss(Example(demo.script), saved, new) is None
+    new.outcome = "not applicable"
+    assert merging.loss(Example(demo.script), saved, new)
 
 
 @pytest.mark.parametrize(("nvcc", "done"), [(None, True), ("nvcc", False)])

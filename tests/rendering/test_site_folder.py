@@ -34,7 +34,7 @@ def test_a_failed_build_leaves_the_last_good_site(demo):
     assert done.returncode == 1
     assert "Fast beats slow." in done.stdout
     assert contents(demo.root / "site") == before
-    assert demo.pagelocked("build", "--out", "other").returncode == 1
+    assert demo.pagelocked("build", "--out", "other/deep").returncode == 1
     assert not (demo.root / "other").exists()
 
 

@@ -56,6 +56,7 @@ def test_the_experiment_lies_between_its_markers(demo, comment):
     ("test", "follows"),
     [
         ("RUNS = (\n    'examples/'\n    'demo.py'\n)", True),
+        ('RUNS: str = "examples/*.py"', True),
         ('# "examples/demo.py"\nOTHER = "examples/demo.py"', False),
     ],
 )
@@ -93,6 +94,7 @@ def test_a_change_outdates_every_script_test_and_block_that_imports_it(demo, sni
 @pytest.mark.parametrize("changed", ["script", "snippet"])
 def test_a_change_outdates_the_tests_that_run_the_script(demo, snippet, changed):
     demo.script.write_text("import speed_up")
+    (demo.root / "examples/other.py").touch()
     names = {"all": "examples/*.py", "it": "examples/demo.py", "another": "examples/other.py"}
     for test, name in names.items():
         (demo.root / f"tests/gpu/test_{test}.py").write_text(f'RUNS = "{name}"')
@@ -100,3 +102,10 @@ def test_a_change_outdates_the_tests_that_run_the_script(demo, snippet, changed)
     (demo.script if changed == "script" else snippet).write_text("import speed_up\nchanged = 1")
     kept = {name for name, code in gpu_checks(demo.root).items() if before[name] == code}
     assert [f"tests/gpu/test_{test}.py" in kept for test in names] == [False, False, True]
+
+
+@pytest.mark.parametrize("value", ['["examples/demo.py"]', '"examples/dmeo.py"', "OTHER"])
+def test_a_declaration_that_names_no_script_is_refused(demo, snippet, value):
+    (demo.root / "tests/gpu/test_it.py").write_text(f"RUNS = {value}")
+    with pytest.raises(PagelockedError, match=r"test_it\.py: RUNS must be"):
+        gpu_checks(demo.root)

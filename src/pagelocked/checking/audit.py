@@ -127,7 +127,7 @@ def _result_faults(
     elif measured and measured.failure:
         yield Severity.ERROR, f"the example failed in {name}: {measured.failure}"
     elif measured and measured.twin and measured.twin.outcome != "measured" and result.figures:
-        yield Severity.OUTDATED, f"the C++ twin is not measured in {name}: {measured.twin.reason}"
+        yield Severity.OUTDATED, f"no C++ twin's result in {name}. {measured.twin.reason} {advice}"
     for claim, verdict in result.verdicts.items():
         if verdict.outcome in _WORDING:
             severity, words = _WORDING[verdict.outcome]

@@ -25,7 +25,7 @@ def require_same_conditions(saved: Machine, now: Machine, path: Path) -> None:
     if changes := [f"{k}: {then[k]} there, {today[k]} here" for k in then if then[k] != today[k]]:
         raise PagelockedError(
             f"{path} was measured in other conditions ({'; '.join(changes)}): "
-            "give --out another file."
+            "move it away, or give --out another file."
         )
 
 
@@ -34,30 +34,25 @@ def is_done(example: Example, saved: Measurement | None, versions: dict[str, str
     if not saved or saved.outcome != "measured" or saved.failure or not example.is_current(saved):
         return False
     twin_is_due = saved.twin and not saved.twin.runs and twins.find_nvcc()
-    return not twin_is_due and not _peers(example, versions) - saved.versions.keys()
+    return not twin_is_due and versions.keys() & example.declared.peers <= saved.versions.keys()
 
 
 def loss(example: Example, saved: Measurement | None, new: Measurement) -> str | None:
     """What replacing the saved result would lose, if anything."""
-    if not saved or saved.outcome != "measured" or saved.failure:
+    if not saved or saved.outcome != "measured":
         return None
-    if new.outcome != "measured" or new.failure:
+    if new.outcome != "measured" or (new.failure and not saved.failure):
         return "it has figures"
     if not example.is_current(saved):
         return None
-    if absent := _peers(example, saved.versions) - new.versions.keys():
-        return f"it also covers {' and '.join(sorted(absent))}"
     if saved.twin and saved.twin.runs and not (new.twin and new.twin.runs):
         return "it also has the C++ twin's figures"
     before, after = saved.runs[0], new.runs[0]
     sizes = [size for run in (before, after) if type(size := run.facts.get("array bytes")) is int]
     if sizes != sorted(sizes):
         return "it was measured at larger sizes"
-    return "it has more timings" if after.points < before.points else None
-
-
-def _peers(example: Example, versions: dict[str, str]) -> set[str]:
-    return versions.keys() & example.declared.peers
+    poorer = {*after.facts, *after.points} < {*before.facts, *before.points}
+    return "it has more facts or timings" if poorer else None
 
 
 def enter_tests(

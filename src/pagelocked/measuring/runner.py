@@ -29,6 +29,7 @@ def measure(
     names: list[str],
     out: Path | None,
     stale: bool,
+    replace: bool,
     tests: bool,
     device: int,
     label: str,
@@ -69,7 +70,7 @@ def measure(
 
             with closing(schedule.measure_each(gpu, examples, limit, show)) as results:
                 for example, result, seconds in results:
-                    passed.append(_enter(example, result, seconds, record))
+                    passed.append(_enter(example, result, seconds, record, replace))
                     storage.save(record, path)
             if tests:
                 show("GPU tests and code blocks", 0)
@@ -115,19 +116,19 @@ def _saved(example: Example, record: Record) -> Measurement | None:
     return record.profile if example is PROFILE else record.examples.get(example.name)
 
 
-def _enter(example: Example, result: Measurement, seconds: float, record: Record) -> bool:
+def _enter(example: Example, new: Measurement, took: float, record: Record, replace: bool) -> bool:
     """Enters it in the record, unless that would lose something. True unless it failed."""
-    status = f"failed: {result.failure}" if result.failure else result.outcome
-    if result.outcome == "not applicable":
-        status += f": {result.reason}"
-    if loss := merging.loss(example, _saved(example, record), result):
-        status += f" (the earlier result is kept: {loss})"
+    status = f"failed: {new.failure}" if new.failure else new.outcome
+    if new.outcome == "not applicable":
+        status += f": {new.reason}"
+    if not replace and (loss := merging.loss(example, _saved(example, record), new)):
+        status += f" (the earlier result is kept: {loss}; --replace drops it)"
     elif example is PROFILE:
-        record.profile = result
+        record.profile = new
     else:
-        record.examples[example.name] = result
-    terminal.say(f"{example.name:28} {seconds:4.0f} s  {status}", "red" if result.failure else "")
-    return not result.failure
+        record.examples[example.name] = new
+    terminal.say(f"{example.name:28} {took:4.0f} s  {status}", "red" if new.failure else "")
+    return not new.failure
 
 
 def _run_tests(gpu: ChosenGpu, project: Project, record: Record, only_stale: bool) -> bool:

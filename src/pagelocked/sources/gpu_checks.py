@@ -49,8 +49,10 @@ def scripts_run_by(test: Path) -> list[Path]:
     """The scripts or notebooks that its constant `RUNS` matches, such as "examples/*.py"."""
     for node in ast.parse(test.read_bytes()).body:
         match node:
-            case ast.Assign([ast.Name("RUNS")], ast.Constant(str(pattern))):
-                scripts = {*test.parents[2].glob(pattern)}
+            case ast.Assign([ast.Name("RUNS")], value) | ast.AnnAssign(ast.Name("RUNS"), _, value):
+                pattern = getattr(value, "value", None)
+                if not (scripts := isinstance(pattern, str) and {*test.parents[2].glob(pattern)}):
+                    raise PagelockedError(f"{test.name}: RUNS must be a string that names scripts.")
                 snippets = {snippet for script in scripts for snippet in Example(script).snippets}
                 return sorted(scripts | snippets, key=Path.as_posix)
     return []

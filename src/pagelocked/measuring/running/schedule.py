@@ -36,18 +36,20 @@ def measure_each(
     for group in _groups(examples, at_once * PROCESSES):
         start, crowded_out = time.monotonic(), []
         with ExitStack() as stack:
-            jobs = [stack.enter_context(ExampleProcesses(gpu, example, limit)) for example in group]
+            started = [
+                stack.enter_context(ExampleProcesses(gpu, example, limit)) for example in group
+            ]
             show(group[0].name, 0)
             if at_once:
-                _start_together(jobs)
-            for job in jobs:
-                show(job.example.name, 0)
-                with job:
-                    result = job.measure(partial(show, job.example.name, 1))
-                if at_once and _neighbours_may_be_the_cause(job, result):
-                    crowded_out.append(job.example)
+                _start_together(started)
+            for processes in started:
+                show(processes.example.name, 0)
+                with processes:
+                    result = processes.measure(partial(show, processes.example.name, 1))
+                if at_once and _neighbours_may_be_the_cause(processes, result):
+                    crowded_out.append(processes.example)
                 else:
-                    yield job.example, result, time.monotonic() - start
+                    yield processes.example, result, time.monotonic() - start
                 start = time.monotonic()
         for example in crowded_out:
             with ExampleProcesses(gpu, example, limit) as alone:
@@ -56,9 +58,11 @@ def measure_each(
             start = time.monotonic()
 
 
-def _neighbours_may_be_the_cause(job: ExampleProcesses, result: Measurement) -> bool:
+def _neighbours_may_be_the_cause(processes: ExampleProcesses, result: Measurement) -> bool:
     """They take RAM while they wait, and a GPU in exclusive mode serves one process at a time."""
-    return job.sizes_changed or (not job.example.declared.timed and bool(result.failure))
+    return processes.sizes_changed or (
+        not processes.example.declared.timed and bool(result.failure)
+    )
 
 
 def _groups(examples: list[Example], processes: int) -> Iterator[list[Example]]:
@@ -69,11 +73,11 @@ def _groups(examples: list[Example], processes: int) -> Iterator[list[Example]]:
         yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
 
-def _start_together(jobs: list[ExampleProcesses]) -> None:
-    for job in jobs:
-        job.start_early()
-    for job in jobs:
-        if job.example.declared.timed:
-            job.wait_until_idle()
+def _start_together(started: list[ExampleProcesses]) -> None:
+    for processes in started:
+        processes.start_early()
+    for processes in started:
+        if processes.example.declared.timed:
+            processes.wait_until_idle()
         else:
-            job.release_all()
+            processes.release_all()

@@ -9,9 +9,10 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import msgspec
+
 from pagelocked import terminal
 from pagelocked.errors import PagelockedError
-from pagelocked.records import storage
 from pagelocked.records.files import load_files
 from pagelocked.rendering.building import site_folder
 from pagelocked.sources.project import Project
@@ -28,7 +29,7 @@ def build(project: Project, records: list[Path], out: Path) -> None:
         paths = [file.path if file.shipped else scratch / f"{file.slug}.json" for file in given]
         for file, path in zip(given, paths, strict=True):
             if not file.shipped:
-                storage.save(file.record, path)
+                path.write_bytes(msgspec.json.encode(file.record))
         with terminal.stdout.status("Building the site"):
             faults = _run_mkdocs(project, scratch, paths)
         for fault in faults:

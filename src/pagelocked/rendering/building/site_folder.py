@@ -17,8 +17,8 @@ MANIFEST = ".pagelocked-site"
 @contextmanager
 def scratch_within(out: Path) -> Iterator[Path]:
     """There, so that publishing only renames."""
-    existed = os.path.lexists(out)
-    if existed and not (out / MANIFEST).is_file():  # noqa: SIM102
+    missing = [folder for folder in [out, *out.parents] if not os.path.lexists(folder)]
+    if not missing and not (out / MANIFEST).is_file():  # noqa: SIM102
         if not out.is_dir() or any(not path.name.startswith(MANIFEST) for path in out.iterdir()):
             raise PagelockedError(
                 f"{out} is neither empty nor a site that pagelocked made: "
@@ -29,9 +29,9 @@ def scratch_within(out: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=f"{MANIFEST}-", dir=out) as scratch:
             yield Path(scratch)
     finally:
-        if not existed:
+        for folder in missing:
             with suppress(OSError):
-                out.rmdir()  # succeeds only when the build left it empty
+                folder.rmdir()  # succeeds only when the build left it empty
 
 
 def write_manifest(site: Path) -> None:

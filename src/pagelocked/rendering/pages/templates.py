@@ -71,7 +71,7 @@ class Pages:
             "record_files": self.book.record_files,
             "summarise": functools.partial(machines.Summary, self.book),
             "compare": functools.partial(comparisons.Comparison, self.book),
-            "read_on": self._read_on,
+            "link": self._link,
         }
 
     def _heading(self, page: str) -> str:
@@ -123,9 +123,9 @@ class Pages:
             return False
         return True
 
-    def _read_on(self, target: str, root: str = "") -> str:
+    def _link(self, words: str, target: str, root: str = "") -> str:
         exists = (self.book.project.docs / target.partition("#")[0]).is_file()
-        return markup.Safe(f"[Read on]({root}{target})" if exists else "")
+        return markup.Safe(f"[{markup.text(words)}]({root}{target})" if exists else "")
 
     def _page(self, name: str) -> str:
         page = f"questions/{name}.md"
