@@ -8,6 +8,7 @@ from support import ROOT, real_book
 
 from pagelocked.choosing.predictions import Chooser
 from pagelocked.choosing.strategies import TITLES
+from pagelocked.records.figures import Figures
 
 PAGE, SCRIPT = "questions/pin-copy-or-map", ROOT / "examples/pin_copy_or_map.py"
 RESULTS = real_book().shipped_results(f"{PAGE}.md")
@@ -67,9 +68,10 @@ def test_it_works_by_keyboard_alone(page, form):
         page.keyboard.press(keys)
     page.keyboard.press("Tab")
     page.keyboard.press("ArrowDown")
-    expected = Chooser(RESULTS[1].figures).winner(2**20, "download", 1, 0)
+    second = real_book().record_files[1]
+    expected = Chooser(Figures.of(second.record)).winner(2**20, "download", 1, 0)
     assert page.locator(".strategy:visible").get_attribute("id") == f"{expected}-download"
-    assert page.locator("[name=machine]").input_value() == RESULTS[1].file.label
+    assert page.locator("[name=machine]").input_value() == second.label
     assert page.url.endswith(".html")
 
 

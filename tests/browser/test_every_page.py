@@ -13,10 +13,12 @@ BOOK = real_book()
 WRITTEN = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/notebooks/*.py")]
 PAGES = sorted(path.relative_to(ROOT / "docs").with_suffix("").as_posix() for path in WRITTEN)
 PAGES += ["machines", "your-machine", *(f"machines/{file.slug}" for file in BOOK.record_files)]
+LATER_QUESTIONS = [page.removesuffix(".md") for page in BOOK.questions][1:]
 each_page = pytest.mark.parametrize("name", PAGES)
 
 # Its preloading would fetch style sheets, which a page on disk may not.
-OPTIONS = {"resultTypes": ["violations"], "preload": False}
+RUN_AXE = """async exclude =>
+  (await axe.run({exclude}, {resultTypes: ["violations"], preload: false})).violations"""
 OPEN_EVERYTHING = """async () => {
   for (const each of document.querySelectorAll("article details")) each.open = true;
   for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
@@ -53,6 +55,8 @@ def tabs(browser):
         "desk": browser.new_page(color_scheme="dark", viewport=desk),
         "no script": browser.new_page(java_script_enabled=False, viewport=phone),
     }
+    for name in ("phone", "desk"):
+        tabs[name].add_init_script(Axe().axe_script)
     yield tabs
     for tab in tabs.values():
         tab.close()
@@ -78,7 +82,9 @@ def visit(page, base, name, theme):
     page.evaluate(OPEN_EVERYTHING)
     assert_fits(page)
     page.evaluate(THIN_OUT_TOKENS)
-    violations = Axe().run(page, options=OPTIONS).response["violations"]
+    # The theme's frame is the same around every question, and is checked around the first of them.
+    frame = [".md-header", ".md-sidebar--primary"] if name in LATER_QUESTIONS else []
+    violations = page.evaluate(RUN_AXE, frame)
     for listener in listeners.items():
         page.remove_listener(*listener)
     serious = [each for each in violations if each["impact"] in ("serious", "critical")]
@@ -118,7 +124,8 @@ def assert_the_code_is_what_was_measured(page, site, question):
 def test_these_are_all_the_pages_and_they_have_charts(site):
     built = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*.html")}
     assert built.keys() == {f"{name}.html" for name in [*PAGES, "404"]}
-    assert sum(html.count('<figure class="chart"') for html in built.values()) > 50
+    machines = min(len(BOOK.shipped_results(page)) for page in BOOK.questions)
+    assert sum(html.count('<figure class="chart"') for html in built.values()) > 25 * machines
 
 
 @each_page
@@ -154,10 +161,11 @@ def test_the_chooser_without_javascript(tabs, site):
     page.goto(f"{site.as_uri()}/questions/pin-copy-or-map.html")
     assert not page.locator("#chooser").is_visible()
     assert "The form needs JavaScript" in page.locator("#choice").inner_text()
-    second = page.locator(".tabbed-set").first.locator(".tabbed-block").nth(1)
-    page.locator(".tabbed-labels").get_by_text("H100").click()
-    assert "Predicted winners" in second.inner_text()
-    assert second.is_visible()
+    tabs = page.locator(".tabbed-set").first
+    first, second = (tabs.locator(".tabbed-block").nth(index) for index in (0, 1))
+    assert "Predicted winners" in first.inner_text()
+    tabs.locator("label").nth(1).click()
+    assert (first.is_visible(), second.is_visible()) == (False, True)
 
 
 def test_a_question_page_is_light(site):

@@ -100,6 +100,8 @@ def wrong(value, factor):
 @pytest.mark.parametrize(("page", "claim"), CLAIMS)
 def test_every_claim_can_hold_and_can_fail(page, claim):
     candidates = [result.figures for result in BOOK.shipped_results(page)]
+    # Where the processes disagree, it holds in one of them.
+    candidates += [process for each in candidates for process in each.each_process()]
     if claim.documented:
         candidates += as_machines_we_lack(candidates[0])
     holding = [each for each in candidates if judge(claim, each).outcome is Outcome.HOLDS]

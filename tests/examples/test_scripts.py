@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 from unittest.mock import Mock
@@ -76,13 +77,28 @@ def test_experiments_are_short():
     assert long == ["libraries.py"]  # it has the same calls in four libraries
 
 
-@each_script
-def test_a_script_alone_refuses_the_simulator_in_one_line(script, tmp_path):
-    for file in [script, *Example(script).snippets]:
-        (tmp_path / file.name).write_text(file.read_text())
-    done = python(script.name, cwd=tmp_path, env={"NUMBA_ENABLE_CUDASIM": "1"})
-    assert done.returncode == 1
-    assert done.stdout == "The simulator is on: unset NUMBA_ENABLE_CUDASIM.\n"
+# Forks for each script, since loading numba afresh would take most of the time.
+RUN_EACH = """
+import os, runpy, sys, numba.cuda
+for script in sys.argv[1:]:
+    if not os.fork():
+        sys.path[0] = os.path.dirname(script)
+        runpy.run_path(script, run_name="__main__")
+        sys.exit()
+    print(os.path.basename(script), os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def test_each_script_alone_refuses_the_simulator_in_one_line(tmp_path):
+    copies = [tmp_path / script.stem / script.name for script in SCRIPTS]
+    for script, copy in zip(SCRIPTS, copies, strict=True):
+        copy.parent.mkdir()
+        for file in [script, *Example(script).snippets]:
+            shutil.copy(file, copy.parent)
+    env = {"NUMBA_ENABLE_CUDASIM": "1", "OPENBLAS_NUM_THREADS": "1"}
+    done = python("-c", RUN_EACH, *copies, cwd=tmp_path, env=env)
+    refusal = "The simulator is on: unset NUMBA_ENABLE_CUDASIM."
+    assert done.stdout == "".join(f"{refusal}\n{script.name} 1\n" for script in SCRIPTS)
 
 
 def test_a_script_in_a_checkout_finds_its_snippet():

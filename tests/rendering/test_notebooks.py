@@ -6,9 +6,10 @@ import re
 import runpy
 
 import pytest
-from support import ROOT, made_up_profile, saved
+from support import ROOT, made_up_profile, real_book, saved
 
 from pagelocked.rendering.building.notebooks import RECORDS_VARIABLE
+from pagelocked.sources.gpu_checks import unverified
 
 NOTEBOOKS = sorted(ROOT.glob("docs/notebooks/*.py"))
 
@@ -27,7 +28,10 @@ def test_the_build_ran_the_fit_and_the_gpu_tests_ran_the_other(site):
     assert "H200: pinned in place" in html.unescape(
         (site / "notebooks/break-even.html").read_text()
     )
-    assert "These cells ran on: H200, H100" in (site / "notebooks/your-gpu.html").read_text()
+    book, test = real_book(), "tests/gpu/test_notebook.py"
+    labels = [f.label for f in book.shipped if test not in unverified(book.gpu_checks, f.record)]
+    page = (site / "notebooks/your-gpu.html").read_text()
+    assert f"These cells ran on: {', '.join(labels)}." in page
 
 
 def test_the_fit_recovers_known_costs_and_their_break_even(tmp_path, monkeypatch):
