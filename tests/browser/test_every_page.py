@@ -1,6 +1,8 @@
 """What every page of the real site must be. Each visit makes all the checks that it can."""
 
 import gzip
+import json
+from pathlib import Path
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
@@ -13,26 +15,13 @@ BOOK = real_book()
 WRITTEN = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/notebooks/*.py")]
 PAGES = sorted(path.relative_to(ROOT / "docs").with_suffix("").as_posix() for path in WRITTEN)
 PAGES += ["machines", "your-machine", *(f"machines/{file.slug}" for file in BOOK.record_files)]
-LATER_QUESTIONS = [page.removesuffix(".md") for page in BOOK.questions][1:]
 each_page = pytest.mark.parametrize("name", PAGES)
 
-# Its preloading would fetch style sheets, which a page on disk may not.
-RUN_AXE = """async exclude =>
-  (await axe.run({exclude}, {resultTypes: ["violations"], preload: false})).violations"""
 OPEN_EVERYTHING = """async () => {
   for (const each of document.querySelectorAll("article details")) each.open = true;
   for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
 }"""
-# Axe spends most of its time on the contrast of thousands of like tokens. This leaves it a few of
-# each colour in each listing, and all of the text.
-THIN_OUT_TOKENS = """() => {
-  for (const code of document.querySelectorAll("pre > code")) {
-    const seen = {};
-    for (const token of code.querySelectorAll("span[class]"))
-      if ((seen[token.className] = (seen[token.className] ?? 0) + 1) > 2) token.replaceWith(token.textContent);
-    code.normalize();
-  }
-}"""  # noqa: E501
+AUDIT = Path(__file__).with_name("audit.js").read_text()
 DESCRIBE_CHARTS = """charts => charts.map(chart => ({
   texts: [...chart.querySelectorAll("svg[role] text")].map(text => text.textContent),
   next: chart.nextElementSibling?.querySelectorAll("table").length,
@@ -47,7 +36,7 @@ CLASHING_TEXTS = """charts => charts.flatMap(chart => {
 
 
 @pytest.fixture(scope="module")
-def tabs(browser):
+def tabs(browser, site):
     """Kept from page to page, which is far quicker than a new one for each."""
     phone, desk = {"width": 390, "height": 844}, {"width": 1280, "height": 844}
     tabs = {
@@ -56,7 +45,10 @@ def tabs(browser):
         "no script": browser.new_page(java_script_enabled=False, viewport=phone),
     }
     for name in ("phone", "desk"):
-        tabs[name].add_init_script(Axe().axe_script)
+        tabs[name].add_init_script(f"{Axe().axe_script};\n{AUDIT}")
+    # Served, every page would index the whole site again. Search has tests of its own.
+    index = json.loads((site / "search/search_index.json").read_text()) | {"docs": []}
+    tabs["desk"].route("**/search/search_index.json", lambda route: route.fulfill(json=index))
     yield tabs
     for tab in tabs.values():
         tab.close()
@@ -81,14 +73,10 @@ def visit(page, base, name, theme):
     assert_fits(page)
     page.evaluate(OPEN_EVERYTHING)
     assert_fits(page)
-    page.evaluate(THIN_OUT_TOKENS)
-    # The theme's frame is the same around every question, and is checked around the first of them.
-    frame = [".md-header", ".md-sidebar--primary"] if name in LATER_QUESTIONS else []
-    violations = page.evaluate(RUN_AXE, frame)
+    faults = page.evaluate("audit()")
     for listener in listeners.items():
         page.remove_listener(*listener)
-    serious = [each for each in violations if each["impact"] in ("serious", "critical")]
-    assert [(each["id"], each["nodes"][0]["html"][:120]) for each in serious] == []
+    assert faults == []
     assert [url for url in requests if not url.startswith((base, "data:"))] == []
     assert errors == []
 
@@ -126,6 +114,16 @@ def test_these_are_all_the_pages_and_they_have_charts(site):
     assert built.keys() == {f"{name}.html" for name in [*PAGES, "404"]}
     machines = min(len(BOOK.shipped_results(page)) for page in BOOK.questions)
     assert sum(html.count('<figure class="chart"') for html in built.values()) > 25 * machines
+
+
+@pytest.mark.parametrize("part", [".script span.mi", "article td:last-child", ".md-nav__link"])
+def test_the_audit_finds_one_faint_text_among_many_like_it(tabs, served, part):
+    page = tabs["desk"]
+    page.goto(f"{served}questions/pinned-vs-pageable.html")
+    page.evaluate(OPEN_EVERYTHING)
+    faint = "node => { node.className += ' x'; node.style = 'color: #333; transition: none' }"
+    page.locator(f"{part}:visible").last.evaluate(faint)
+    assert [rule for rule, _ in page.evaluate("audit()")] == ["color-contrast"]
 
 
 @each_page

@@ -30,7 +30,7 @@ def _times(case: Case, strategy: str) -> list[str]:
 
 def _better(case: Case) -> str:
     margin = units.percent(case.slowdown(case.pick) - 1)
-    return "none" if case.best == case.pick else f"{case.best}, by {margin}"
+    return "none" if margin == "0%" else f"{case.best}, by {margin}"
 
 
 def _describe(workload: Workload) -> str:
