@@ -11,7 +11,8 @@ from support import require
 def browser():
     from playwright.sync_api import sync_playwright
 
-    names = ("chromium", "chromium-browser", "google-chrome")
+    # The headless shell loads a page in half the time.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     chromium = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
