@@ -9,9 +9,10 @@ CUDA := $(shell $(PYTHON) src/pagelocked/measuring/machine/cuda_driver.py)
 TEST_CUDA := $(or $(CUDA),cu13)
 export NO_MKDOCS_2_WARNING := 1
 
-# The tests share one build, and a worker for each core; those on a GPU run alone.
+# The tests share one build, and have a worker more than there are cores, since many of them wait.
+# Those on a GPU run alone.
 SITE := $(VENV)/strict-site
-PYTEST := PAGELOCKED_SITE=$(SITE) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+PYTEST := PAGELOCKED_SITE=$(SITE) $(BIN)/pytest -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8 --dist loadgroup
 SLOW := tests/browser tests/test_packaging.py tests/examples/test_compilation.py
 
 .PHONY: site test test-fast lint strict-site

@@ -13,7 +13,7 @@ window.audit = async () => {
   const look = node => {
     if (!node) return "";
     const style = getComputedStyle(node);
-    const own = [node.tagName, style.color, style.background, style.opacity, style.fontSize, style.fontWeight];
+    const own = [node.tagName, style.color, style.backgroundColor, style.opacity, style.fontSize, style.fontWeight];
     return (node.lookOfIt ??= `${look(node.parentElement)}>${own}`);
   };
   const contrast = axe._audit.rules.find(rule => rule.id === "color-contrast");
@@ -21,9 +21,9 @@ window.audit = async () => {
   contrast.matches = (node, ...rest) =>
     (looks[look(node)] ?? 0) < 2 && hasText(node, ...rest) && (looks[look(node)] = (looks[look(node)] ?? 0) + 1) > 0;
 
+  const serious = axe._audit.rules.filter(rule => ["serious", "critical"].includes(rule.impact));
+  const runOnly = serious.filter(rule => rule.enabled && !rule.tags.includes("experimental")).map(rule => rule.id);
   // Its preloading would fetch style sheets, which a page on disk may not.
-  const { violations } = await axe.run({ resultTypes: ["violations"], preload: false });
-  return violations
-    .filter(each => ["serious", "critical"].includes(each.impact))
-    .map(each => [each.id, each.nodes[0].html.slice(0, 120)]);
+  const { violations } = await axe.run({ runOnly, resultTypes: ["violations"], preload: false });
+  return violations.map(each => [each.id, each.nodes[0].html.slice(0, 120)]);
 };
