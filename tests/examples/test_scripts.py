@@ -138,8 +138,9 @@ PORTABLE = {"pin_existing_array", "wsl_and_windows"}
 def test_away_from_linux_a_script_loads_and_says_if_it_is_not_applicable(script, monkeypatch):
     import numba.cuda
 
-    monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setattr(sys, "path", [*sys.path])
+    runpy.run_path(str(script))  # the standard library must load as it is here
+    monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setitem(sys.modules, "resource", None)
     monkeypatch.setattr(ctypes, "CDLL", None)
     monkeypatch.setattr(numba.cuda, "current_context", None)
