@@ -1,13 +1,15 @@
-"""Pin an existing NumPy array in place, for the length of a `with` block.
+"""Pin an existing array or CPU tensor in place, for the length of a `with` block.
 
 From Pagelocked, MIT licence. Needs NumPy and cuda-bindings.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import numpy as np
 from cuda.bindings import driver
@@ -21,25 +23,25 @@ class _Range:
     blocks: set[object]  # the `with` blocks that are using it
 
 
+_Array = TypeVar("_Array")
 _ranges: list[_Range] = []
 _lock = threading.RLock()
 
 
 @contextmanager
-def pin(array: np.ndarray) -> Iterator[np.ndarray]:
+def pin(array: _Array) -> Iterator[_Array]:
     """Leaving the block waits for the GPU, then unpins whatever no other block is using.
 
     Blocks may nest and overlap, on any thread. Memory that other code pinned is left as it is.
     """
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"Expected a NumPy array, not {type(array).__name__}.")
-    if array.dtype.hasobject:
+    memory = _as_numpy(array)
+    if memory.dtype.hasobject:
         raise TypeError("An array of Python objects cannot be used on a GPU.")
     context, block = _callers_context(), object()
     try:
-        if array.nbytes:
+        if memory.nbytes:
             with _lock, _using(context):
-                _enter(np.asarray(array), block)
+                _enter(memory, block)
         yield array
     finally:
         _leave(context, block)
@@ -66,7 +68,8 @@ def _merge(parts: list[_Range]) -> None:
         _wait_for_gpus(_callers_context())
     try:
         for part in earlier:
-            _unregister(part)
+            if error := _unregister(part):
+                raise RuntimeError(f"CUDA refused to unpin an overlapping block: {error.name}.")
         _register(whole)
     except BaseException:
         if whole not in _ranges:
@@ -93,15 +96,22 @@ def _register(part: _Range) -> None:
     if error:
         raise RuntimeError(
             f"CUDA refused to pin {size:,} bytes: {error.name}. WSL and Windows limit pinned "
-            "memory, and Linux does not pin a file on disk that is mapped for writing."
+            "memory, confidential computing forbids pinning in place, and Linux does not pin a "
+            "file on disk that is mapped for writing."
         )
 
 
-def _unregister(part: _Range) -> None:
+def _unregister(part: _Range) -> Any:
+    """Gives the driver's error if the range is still pinned. It is then kept, with its arrays."""
+    kind, error = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, None
     try:
-        driver.cuMemHostUnregister(part.start)
+        error = driver.cuMemHostUnregister(part.start)[0]
+        if error and driver.cuPointerGetAttribute(kind, part.start)[0]:
+            error = None  # other code unpinned it, or its context is gone
     finally:
-        _ranges.remove(part)
+        if not error:
+            _ranges.remove(part)
+    return error
 
 
 def _leave(context: Any, block: object) -> None:
@@ -111,10 +121,38 @@ def _leave(context: Any, block: object) -> None:
         _wait_for_gpus(context)
     finally:
         with _lock, _using(context):
-            for part in [each for each in _ranges if block in each.blocks]:
-                part.blocks.remove(block)
-                if not part.blocks:
+            for part in _ranges.copy():
+                part.blocks.discard(block)
+                if not part.blocks and part in _ranges:  # also any that failed to unpin before
                     _unregister(part)
+
+
+def _as_numpy(array: Any, name: str = "array") -> np.ndarray:
+    """A view that keeps the memory alive. A tensor's dtype that NumPy lacks becomes integers."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    kind, jax, torch = type(array).__name__, sys.modules.get("jax"), sys.modules.get("torch")
+    if jax and isinstance(array, jax.Array):
+        if [device.platform for device in array.devices()] == ["cpu"]:
+            view = np.asarray(array)
+            if not view.size or view.ctypes.data == array.unsafe_buffer_pointer():
+                return view
+        kind = "a JAX array on a GPU, in shards, or with elements smaller than a byte"
+    elif torch and isinstance(array, torch.Tensor):
+        if array.is_conj() or array.is_neg():  # its memory holds other values than it shows
+            raise TypeError(f"`{name}` is a lazy view: call resolve_conj() and resolve_neg().")
+        with suppress(RuntimeError, TypeError, ValueError):  # it has no plain memory
+            storage, size = array.untyped_storage(), array.element_size()
+            if array.is_cpu and not array.is_quantized and (storage.data_ptr() or not array.nbytes):
+                # Not `array.numpy()`, after which the storage can never be resized.
+                layout = dict(shape=(storage.nbytes(),), typestr="u1", data=(storage.data_ptr(), 0))
+                memory = np.asarray(SimpleNamespace(__array_interface__=layout, owner=storage))
+                dtype = getattr(np, str(array.dtype).removeprefix("torch."), f"i{size}")
+                start = size * array.storage_offset() if array.nbytes else 0
+                strides = [size * step for step in array.stride()]
+                return np.ndarray(array.shape, dtype, memory, start, strides)
+        kind = "a GPU, meta, sparse, quantised or wrapper tensor"
+    raise TypeError(f"`{name}` must be a NumPy array, or a CPU tensor or JAX array, not {kind}.")
 
 
 def _span(array: np.ndarray) -> tuple[int, int]:
@@ -133,10 +171,20 @@ def _pinned_between(start: int, stop: int) -> bool:
     ]
     while start < stop:
         kind, first, size = _check(driver.cuPointerGetAttributes(len(names), names, start))
-        if kind != driver.CUmemorytype.CU_MEMORYTYPE_HOST or int(first) + size <= start:
+        if kind != driver.CUmemorytype.CU_MEMORYTYPE_HOST:
             return False
-        start = int(first) + size
+        pinned = range(int(first), int(first) + size)  # on WSL, it may be in the GPU's addresses
+        if (address := start if start in pinned else _device_address(start)) not in pinned:
+            return False
+        start += pinned.stop - address
     return True
+
+
+def _device_address(address: int) -> int:
+    """In the context that pinned it, since this thread may have none. Zero if it is not mapped."""
+    owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    with _using(_check(driver.cuPointerGetAttribute(owner, address))):
+        return int(driver.cuMemHostGetDevicePointer(address, 0)[1] or 0)
 
 
 def _wait_for_gpus(context: Any) -> None:
@@ -159,9 +207,13 @@ def _callers_context() -> Any:
 
 
 def _open_contexts() -> list[Any]:
-    gpus = range(_check(driver.cuDeviceGetCount()))
-    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
-    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+    """The primary contexts that are in use. Their users keep them alive, so none is held here."""
+    contexts = []
+    for gpu in range(_check(driver.cuDeviceGetCount())):
+        if _check(driver.cuDevicePrimaryCtxGetState(gpu)):
+            contexts.append(_check(driver.cuDevicePrimaryCtxRetain(gpu)))
+            driver.cuDevicePrimaryCtxRelease(gpu)
+    return contexts
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _HUGE_PAGE = 2 * 2**20
 _PIECE = 16 * 2**20  # what one thread touches at a time
 # Kept until they are unpinned. Unmapped sooner, their addresses could be reused while still pinned.
 _mappings: dict[int, mmap.mmap] = {}
+_Block = tuple[int, Any]  # an address, and the driver's ID for it if the driver allocated it
+_unfreed: deque[_Block] = deque()
 
 
 def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -32,22 +35,42 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> n
     nbytes = math.prod(shape) * element.nbytes
     if not nbytes:
         return np.empty(shape, dtype)
+    _free()
     with _using(_callers_context()):
-        mapping, offset = _map(nbytes)
-        memory = np.frombuffer(mapping, np.uint8, nbytes, offset)  # the base of every view
-        _touch(memory)
-        address = memory.ctypes.data
-        weakref.finalize(memory, _unpin, address).atexit = False
-        _mappings[address] = mapping
-        flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        if error := driver.cuMemHostRegister(address, nbytes, flags)[0]:
-            del memory, mapping  # a kept traceback must not keep the pages
-            raise RuntimeError(
-                f"CUDA refused to pin {nbytes:,} bytes: {error.name}. "
-                "WSL and Windows limit pinned memory."
-            )
+        error, memory = _map_and_register(nbytes)
+        if error.name in ("CUDA_ERROR_NOT_SUPPORTED", "CUDA_ERROR_NOT_PERMITTED"):
+            error, memory = _allocate(nbytes)  # as confidential computing demands
+    if error:
+        raise RuntimeError(
+            f"CUDA refused to pin {nbytes:,} bytes: {error.name}. "
+            "WSL and Windows limit pinned memory."
+        )
     array: np.ndarray = np.ndarray(shape + element.shape[1:], element.dtype, memory)
     return array
+
+
+def _map_and_register(nbytes: int) -> tuple[Any, np.ndarray | None]:
+    """The driver's verdict, and the base of every view."""
+    mapping, offset = _map(nbytes)
+    memory = np.frombuffer(mapping, np.uint8, nbytes, offset)
+    _touch(memory)
+    address = memory.ctypes.data
+    weakref.finalize(memory, _free, (address, None)).atexit = False
+    _mappings[address] = mapping
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    error = driver.cuMemHostRegister(address, nbytes, flags)[0]
+    return error, None if error else memory
+
+
+def _allocate(nbytes: int) -> tuple[Any, np.ndarray | None]:
+    flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+    error, address = driver.cuMemHostAlloc(nbytes, flags)
+    if error:
+        return error, None
+    layout = dict(shape=(nbytes,), typestr="u1", data=(int(address), 0))
+    memory = np.asarray(SimpleNamespace(__array_interface__=layout))
+    weakref.finalize(memory, _free, (int(address), _buffer_id(address))).atexit = False
+    return error, memory
 
 
 def _map(nbytes: int) -> tuple[mmap.mmap, int]:
@@ -89,24 +112,40 @@ def _touch(memory: np.ndarray) -> None:
             helper.join()
 
 
-def _unpin(address: int) -> None:
-    """It may run on any thread."""
+def _free(*dropped: _Block) -> None:
+    """These, and any that CUDA refused to free before. It may run on any thread."""
+    blocks = list(dropped)
+    with suppress(IndexError):
+        while True:
+            blocks.append(_unfreed.popleft())
+    _unfreed.extend([block for block in blocks if not _unpin(*block)])
+
+
+def _unpin(address: int, buffer_id: Any) -> bool:
+    """Either call waits for the GPU by itself. A synchronise would ruin a graph's capture."""
+    if buffer_id and buffer_id != _buffer_id(address):
+        return True  # a reset of its context freed it, and the address may be another's by now
     owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
     error, context = driver.cuPointerGetAttribute(owner, address)
     if not error:  # else it was never pinned, its context is gone, or this is a forked child
-        try:
-            _wait_for_gpus(context)
-        finally:
-            with _using(context):
-                driver.cuMemHostUnregister(address)
-    _mappings.pop(address, None)
+        with _using(context):
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            error, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
+            if error:
+                return False
+            try:
+                if (driver.cuMemFreeHost if buffer_id else driver.cuMemHostUnregister)(address)[0]:
+                    return False
+            finally:
+                driver.cuThreadExchangeStreamCaptureMode(mode)
+    if not buffer_id:
+        _mappings.pop(address, None)
+    return True
 
 
-def _wait_for_gpus(context: Any) -> None:
-    """Any of them may be copying. A failed kernel is left for its own caller to hear of."""
-    for each in [context, *_open_contexts()]:
-        with _using(each):
-            driver.cuCtxSynchronize()
+def _buffer_id(address: int) -> Any:
+    name = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    return driver.cuPointerGetAttribute(name, address)
 
 
 def _callers_context() -> Any:
@@ -122,9 +161,13 @@ def _callers_context() -> Any:
 
 
 def _open_contexts() -> list[Any]:
-    gpus = range(_check(driver.cuDeviceGetCount()))
-    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
-    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+    """The primary contexts that are in use. Their users keep them alive, so none is held here."""
+    contexts = []
+    for gpu in range(_check(driver.cuDeviceGetCount())):
+        if _check(driver.cuDevicePrimaryCtxGetState(gpu)):
+            contexts.append(_check(driver.cuDevicePrimaryCtxRetain(gpu)))
+            driver.cuDevicePrimaryCtxRelease(gpu)
+    return contexts
 
 
 @contextmanager

@@ -4,10 +4,12 @@ From Pagelocked, MIT licence. Needs NumPy, cuda-bindings and numba-cuda.
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import numpy as np
 from cuda.bindings import driver
@@ -15,37 +17,40 @@ from cuda.bindings import driver
 _CHUNK_BYTES = 16 * 2**20
 _SLOTS = 4  # one uploading, one in the kernel, one downloading, and a spare
 _ALIGNMENT = 256  # that of an allocation of its own
+_Array = TypeVar("_Array")
 
 
 def pipeline(
     launch: Callable[[Any, Any, Any], object],
-    source: np.ndarray,
-    out: np.ndarray,
+    source: Any,
+    out: _Array,
     *,
     chunk_bytes: int | None = None,
-) -> np.ndarray:
+) -> _Array:
     """Calls `launch(chunk_in, chunk_out, stream)` on each run of rows, and returns `out`, filled.
 
     The chunks are numba device arrays. `launch` must queue its work on `stream`, a numba stream,
     and write all of `chunk_out`. Kernels run in order. Copies overlap only from pinned memory.
     """
-    _check_ends(source, out)
-    rows = _rows_per_chunk(source, out, _CHUNK_BYTES if chunk_bytes is None else chunk_bytes)
-    if len(source):
+    if np.ma.isMaskedArray(source) or np.ma.isMaskedArray(out):
+        raise TypeError("Each end must be a NumPy array, not MaskedArray: its mask would be lost.")
+    ends = _as_numpy(source, "source"), _as_numpy(out, "out")
+    _check_ends(*ends)
+    rows = _rows_per_chunk(*ends, _CHUNK_BYTES if chunk_bytes is None else chunk_bytes)
+    if len(ends[0]):
+        if not isinstance(out, np.ndarray):  # a tensor: autograd must know that it changes
+            sys.modules["torch"].autograd.graph.increment_version(out)
         with _using(_callers_context()):
-            _run(launch, np.asarray(source), np.asarray(out), rows)
+            _run(launch, *ends, rows)
     return out
 
 
 def _check_ends(source: np.ndarray, out: np.ndarray) -> None:
     for name, array in [("source", source), ("out", out)]:
-        if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
-            raise TypeError(f"`{name}` must be a NumPy array, not {type(array).__name__}.")
         if array.dtype.hasobject:
             raise TypeError("An array of Python objects cannot be used on a GPU.")
         if not (array.ndim and array.flags["C_CONTIGUOUS"] and array.dtype.isnative):
             raise ValueError(f"`{name}` must have rows, in C order and native byte order.")
-    source, out = np.asarray(source), np.asarray(out)
     if len(source) != len(out):
         raise ValueError(f"`source` has {len(source)} rows, and `out` has {len(out)}.")
     if not out.flags.writeable:
@@ -133,6 +138,34 @@ def _address(chunk: Any) -> int:
     return int(chunk.__cuda_array_interface__["data"][0])
 
 
+def _as_numpy(array: Any, name: str = "array") -> np.ndarray:
+    """A view that keeps the memory alive. A tensor's dtype that NumPy lacks becomes integers."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    kind, jax, torch = type(array).__name__, sys.modules.get("jax"), sys.modules.get("torch")
+    if jax and isinstance(array, jax.Array):
+        if [device.platform for device in array.devices()] == ["cpu"]:
+            view = np.asarray(array)
+            if not view.size or view.ctypes.data == array.unsafe_buffer_pointer():
+                return view
+        kind = "a JAX array on a GPU, in shards, or with elements smaller than a byte"
+    elif torch and isinstance(array, torch.Tensor):
+        if array.is_conj() or array.is_neg():  # its memory holds other values than it shows
+            raise TypeError(f"`{name}` is a lazy view: call resolve_conj() and resolve_neg().")
+        with suppress(RuntimeError, TypeError, ValueError):  # it has no plain memory
+            storage, size = array.untyped_storage(), array.element_size()
+            if array.is_cpu and not array.is_quantized and (storage.data_ptr() or not array.nbytes):
+                # Not `array.numpy()`, after which the storage can never be resized.
+                layout = dict(shape=(storage.nbytes(),), typestr="u1", data=(storage.data_ptr(), 0))
+                memory = np.asarray(SimpleNamespace(__array_interface__=layout, owner=storage))
+                dtype = getattr(np, str(array.dtype).removeprefix("torch."), f"i{size}")
+                start = size * array.storage_offset() if array.nbytes else 0
+                strides = [size * step for step in array.stride()]
+                return np.ndarray(array.shape, dtype, memory, start, strides)
+        kind = "a GPU, meta, sparse, quantised or wrapper tensor"
+    raise TypeError(f"`{name}` must be a NumPy array, or a CPU tensor or JAX array, not {kind}.")
+
+
 def _callers_context() -> Any:
     """This thread's; else that of a GPU which the process already uses; else GPU 0's."""
     error, context = driver.cuCtxGetCurrent()
@@ -146,9 +179,13 @@ def _callers_context() -> Any:
 
 
 def _open_contexts() -> list[Any]:
-    gpus = range(_check(driver.cuDeviceGetCount()))
-    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
-    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+    """The primary contexts that are in use. Their users keep them alive, so none is held here."""
+    contexts = []
+    for gpu in range(_check(driver.cuDeviceGetCount())):
+        if _check(driver.cuDevicePrimaryCtxGetState(gpu)):
+            contexts.append(_check(driver.cuDevicePrimaryCtxRetain(gpu)))
+            driver.cuDevicePrimaryCtxRelease(gpu)
+    return contexts
 
 
 @contextmanager

@@ -4,22 +4,23 @@ From Pagelocked, MIT licence. Needs NumPy, cuda-bindings and numba-cuda.
 """
 
 import functools
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 
-def device_view(array: np.ndarray) -> Any:
+def device_view(array: Any) -> Any:
     """A numba device array over the same memory, which it keeps alive. CuPy can wrap it too.
 
-    Synchronise before the CPU touches what a kernel uses.
+    It takes a NumPy array, or a tensor or JAX array on the CPU. A tensor's dtype that NumPy lacks
+    becomes integers of the same width. Synchronise before the CPU touches what a kernel uses.
     """
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"Expected a NumPy array, not {type(array).__name__}.")
-    array = np.asarray(array)
+    array = _as_numpy(array)
     if array.dtype.hasobject:
         raise TypeError("An array of Python objects cannot be used on a GPU.")
     if not (array.dtype.isnative and array.flags.aligned):
@@ -71,6 +72,34 @@ def _view_class() -> Any:
     return PinnedView
 
 
+def _as_numpy(array: Any, name: str = "array") -> np.ndarray:
+    """A view that keeps the memory alive. A tensor's dtype that NumPy lacks becomes integers."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    kind, jax, torch = type(array).__name__, sys.modules.get("jax"), sys.modules.get("torch")
+    if jax and isinstance(array, jax.Array):
+        if [device.platform for device in array.devices()] == ["cpu"]:
+            view = np.asarray(array)
+            if not view.size or view.ctypes.data == array.unsafe_buffer_pointer():
+                return view
+        kind = "a JAX array on a GPU, in shards, or with elements smaller than a byte"
+    elif torch and isinstance(array, torch.Tensor):
+        if array.is_conj() or array.is_neg():  # its memory holds other values than it shows
+            raise TypeError(f"`{name}` is a lazy view: call resolve_conj() and resolve_neg().")
+        with suppress(RuntimeError, TypeError, ValueError):  # it has no plain memory
+            storage, size = array.untyped_storage(), array.element_size()
+            if array.is_cpu and not array.is_quantized and (storage.data_ptr() or not array.nbytes):
+                # Not `array.numpy()`, after which the storage can never be resized.
+                layout = dict(shape=(storage.nbytes(),), typestr="u1", data=(storage.data_ptr(), 0))
+                memory = np.asarray(SimpleNamespace(__array_interface__=layout, owner=storage))
+                dtype = getattr(np, str(array.dtype).removeprefix("torch."), f"i{size}")
+                start = size * array.storage_offset() if array.nbytes else 0
+                strides = [size * step for step in array.stride()]
+                return np.ndarray(array.shape, dtype, memory, start, strides)
+        kind = "a GPU, meta, sparse, quantised or wrapper tensor"
+    raise TypeError(f"`{name}` must be a NumPy array, or a CPU tensor or JAX array, not {kind}.")
+
+
 def _span(array: np.ndarray) -> tuple[int, int]:
     """The address of the lowest byte, and the one past the highest."""
     reach = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
@@ -87,10 +116,20 @@ def _pinned_between(start: int, stop: int) -> bool:
     ]
     while start < stop:
         kind, first, size = _check(driver.cuPointerGetAttributes(len(names), names, start))
-        if kind != driver.CUmemorytype.CU_MEMORYTYPE_HOST or int(first) + size <= start:
+        if kind != driver.CUmemorytype.CU_MEMORYTYPE_HOST:
             return False
-        start = int(first) + size
+        pinned = range(int(first), int(first) + size)  # on WSL, it may be in the GPU's addresses
+        if (address := start if start in pinned else _device_address(start)) not in pinned:
+            return False
+        start += pinned.stop - address
     return True
+
+
+def _device_address(address: int) -> int:
+    """In the context that pinned it, since this thread may have none. Zero if it is not mapped."""
+    owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    with _using(_check(driver.cuPointerGetAttribute(owner, address))):
+        return int(driver.cuMemHostGetDevicePointer(address, 0)[1] or 0)
 
 
 def _callers_context() -> Any:
@@ -106,9 +145,13 @@ def _callers_context() -> Any:
 
 
 def _open_contexts() -> list[Any]:
-    gpus = range(_check(driver.cuDeviceGetCount()))
-    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
-    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+    """The primary contexts that are in use. Their users keep them alive, so none is held here."""
+    contexts = []
+    for gpu in range(_check(driver.cuDeviceGetCount())):
+        if _check(driver.cuDevicePrimaryCtxGetState(gpu)):
+            contexts.append(_check(driver.cuDevicePrimaryCtxRetain(gpu)))
+            driver.cuDevicePrimaryCtxRelease(gpu)
+    return contexts
 
 
 @contextmanager

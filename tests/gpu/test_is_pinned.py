@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cuda.bindings import driver
 from gpu_support import (
     GiB,
     each_view,
@@ -70,3 +71,56 @@ def test_it_opens_no_context():
         print(is_pinned(np.ones(3)), driver.cuDevicePrimaryCtxGetState(0)[2])
     """
     assert runs_cleanly(code) == "False 0"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "bfloat16", "float8_e4m3fn"])
+def test_a_tensor_in_any_dtype(dtype):
+    torch = pytest.importorskip("torch")
+    pinned = torch.empty((6, 8), dtype=getattr(torch, dtype), pin_memory=True)
+    parameter = torch.nn.Parameter(pinned, requires_grad=pinned.is_floating_point())
+    assert all(map(is_pinned, [pinned, pinned.T[1:], pinned[2, 3], parameter]))
+    assert not is_pinned(torch.empty((6, 8), dtype=pinned.dtype))
+
+
+def test_asking_leaves_a_tensor_resizable():
+    tensor = pytest.importorskip("torch").ones(3)
+    assert not is_pinned(tensor)
+    assert tensor.resize_(1000).numel() == 1000
+
+
+def test_a_tensor_without_plain_host_memory_is_refused():
+    torch = pytest.importorskip("torch")
+
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    cut_short = torch.ones(9)[5:]
+    cut_short.untyped_storage().resize_(8)
+    for tensor in [
+        torch.empty(3, device="cuda"),
+        torch.empty(3, device="meta"),
+        torch.ones(3).to_sparse(),
+        torch.Tensor._make_wrapper_subclass(Wrapper, (3,), strides=(1,), storage_offset=1),
+        cut_short,
+    ]:
+        with pytest.raises(TypeError, match="not a GPU, meta, sparse"):
+            is_pinned(tensor)
+
+
+def test_a_range_reported_in_device_addresses(monkeypatch):
+    array, shift = noise(30_000), 2**50
+    describe, translate = driver.cuPointerGetAttributes, driver.cuMemHostGetDevicePointer
+
+    def shifted_range(*arguments):
+        error, (kind, first, size) = describe(*arguments)
+        return error, [kind, int(first or 0) + shift, size]
+
+    def shifted_pointer(*arguments):
+        error, pointer = translate(*arguments)
+        return error, None if error else int(pointer) + shift
+
+    parts = [array[:20_000], array[9_000:11_000], array[:20_001]]
+    with cuda.pinned(array[:10_000], array[10_000:20_000]), monkeypatch.context() as patch:
+        patch.setattr(driver, "cuPointerGetAttributes", shifted_range)
+        patch.setattr(driver, "cuMemHostGetDevicePointer", shifted_pointer)
+        assert on_a_new_thread(lambda: list(map(is_pinned, parts))) == [True, True, False]

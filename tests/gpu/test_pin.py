@@ -1,3 +1,8 @@
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -7,6 +12,7 @@ import pytest
 from cuda.bindings import driver
 from gpu_support import (
     BLOCKS,
+    SNIPPETS,
     THREADS,
     GiB,
     MiB,
@@ -190,3 +196,92 @@ def test_python_exits_cleanly_from_inside_a_block():
         print("numba" in sys.modules)
     """
     assert runs_cleanly(code) == "False"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2"])
+def test_a_parameter_in_any_dtype(dtype):
+    torch = pytest.importorskip("torch")
+    data = torch.tensor(noise((40, 64)))
+    parameter = torch.nn.Parameter(data.view(getattr(torch, dtype)))
+    ends = [data.data_ptr(), data.data_ptr() + data.nbytes - 1]
+    with pin(parameter) as given:
+        assert given is parameter
+        assert all(map(cuda_knows, ends))
+        on_gpu = parameter.detach().to("cuda", non_blocking=True)
+    assert not any(map(cuda_knows, ends))
+    assert torch.equal(on_gpu.cpu().view(torch.uint8), data)
+    assert parameter.untyped_storage().resizable()
+
+
+def test_a_parameters_memory_lives_on_when_its_data_is_replaced():
+    torch, array = pytest.importorskip("torch"), np.ones(10_000)
+    parameter, alive = torch.nn.Parameter(torch.from_numpy(array)), weakref.ref(array)
+    del array
+    with pin(parameter):
+        parameter.data = torch.zeros(1, dtype=torch.float64)  # as `model.cuda()` does
+        assert alive() is not None
+    assert alive() is None
+
+
+def test_an_array_of_ml_dtypes():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e5m2):
+        with pin(noise(5000, dtype)) as array:
+            assert all(ends_are_pinned(array.view("u1")))
+        assert not any(ends_are_pinned(array.view("u1")))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_a_jax_array_on_the_cpu():
+    code = """
+        import jax.numpy as jnp
+        from cuda.bindings import driver
+        from pin import pin
+        kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        array = jnp.ones(5000, "bfloat16")
+        last = array.unsafe_buffer_pointer() + array.nbytes - 1
+        with pin(array) as given:
+            print(given is array, not driver.cuPointerGetAttribute(kind, last)[0])
+        print(not driver.cuPointerGetAttribute(kind, last)[0])
+    """
+    done = subprocess.run(  # JAX starts threads, warns at every fork, and logs as it pleases
+        [sys.executable, "-B", "-c", textwrap.dedent(code)],
+        cwd=SNIPPETS,
+        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.stdout.split() == ["True", "True", "False"], done.stderr
+
+
+def test_an_array_that_could_not_be_unpinned_is_kept_until_it_can_be(monkeypatch):
+    array = np.ones(10_000)
+    address, alive = array.ctypes.data, weakref.ref(array)
+    with monkeypatch.context() as patch:
+        refusal = driver.CUresult.CUDA_ERROR_UNKNOWN
+        patch.setattr(driver, "cuMemHostUnregister", lambda _: (refusal,))
+        with pin(array):
+            del array
+    assert alive() is not None
+    assert cuda_knows(address)
+    with pin(np.ones(10)):
+        pass
+    assert alive() is None
+    assert not cuda_knows(address)
+
+
+def test_it_does_not_keep_its_callers_context_open():
+    code = """
+        import numpy as np
+        from cuda.bindings import driver
+        from pin import pin
+        driver.cuInit(0)
+        driver.cuDevicePrimaryCtxRetain(0)
+        with pin(np.ones(1000)):
+            pass
+        print(driver.cuDevicePrimaryCtxGetState(0)[2])
+        driver.cuDevicePrimaryCtxRelease(0)
+        print(driver.cuDevicePrimaryCtxGetState(0)[2])
+    """
+    assert runs_cleanly(code).split() == ["1", "0"]

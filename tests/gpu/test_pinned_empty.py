@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +29,20 @@ from numba import cuda
 from pinned_empty import pinned_empty
 
 pytestmark = pytest.mark.gpu
+GLOBAL_MODE = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+@pytest.fixture(params=["registered", "allocated"])
+def either_way(request, monkeypatch):
+    """Confidential computing forbids registering."""
+    if request.param == "allocated":
+        refusal = driver.CUresult.CUDA_ERROR_NOT_SUPPORTED
+        monkeypatch.setattr(driver, "cuMemHostRegister", lambda *_: (refusal,))
+
+
+def succeeds(result):
+    assert not result[0], result[0].name
+    return result[-1]
 
 
 def is_all_pinned(array):
@@ -67,7 +83,7 @@ def test_the_resident_size_is_exact_and_is_given_back(nbytes):
 @pytest.mark.parametrize(
     "view", [lambda a: a[5:].reshape(-1, 5).T, lambda a: a.view("u1"), memoryview, np.frombuffer]
 )
-def test_it_is_freed_with_its_last_view(view):
+def test_it_is_freed_with_its_last_view(view, either_way):
     array = pinned_empty(1000, "f8")
     address, last = array.ctypes.data, view(array)
     del array
@@ -76,7 +92,7 @@ def test_it_is_freed_with_its_last_view(view):
     assert not cuda_knows(address)
 
 
-def test_freeing_waits_for_a_copy_in_flight():
+def test_freeing_waits_for_a_copy_in_flight(either_way):
     array, stream = pinned_empty(MiB, "i4"), side_stream()
     array[:] = 3
     device, busy = cuda.to_device(np.zeros(MiB, "i4")), cuda.device_array(1, "i4")
@@ -89,7 +105,7 @@ def test_freeing_waits_for_a_copy_in_flight():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("during", ["cuPointerGetAttribute", "cuCtxSynchronize"])
+@pytest.mark.parametrize("during", ["cuPointerGetAttribute", "cuMemHostUnregister"])
 def test_ctrl_c_while_freeing_leaves_no_pin_on_an_address_that_is_reused(during, monkeypatch):
     array = pinned_empty(MiB)
     with monkeypatch.context() as patch:
@@ -150,3 +166,71 @@ def test_python_exits_cleanly_with_arrays_alive_or_their_context_gone():
         atexit.register(lambda: print(pinned_empty(10**7).size))
     """
     assert runs_cleanly(code).split() == ["False", "10000000"]
+
+
+@pytest.mark.parametrize("run", [lambda call: call(), on_a_new_thread], ids=["here", "elsewhere"])
+def test_a_graph_capture_survives_the_freeing_of_an_array(run, either_way):
+    device, stream = cuda.to_device(np.zeros(2, "i4")), int(side_stream())
+    target, held = device.__cuda_array_interface__["data"][0], [pinned_empty(MiB, "u1")]
+    address = held[0].ctypes.data
+    cuda.synchronize()
+
+    def drop():
+        held.clear()
+        return driver.cuThreadExchangeStreamCaptureMode(GLOBAL_MODE)
+
+    gc.disable()  # other garbage must not be freed in mid-capture
+    try:
+        succeeds(driver.cuStreamBeginCapture(stream, GLOBAL_MODE))
+        succeeds(driver.cuMemsetD32Async(target, 7, 1, stream))
+        mode_left = run(drop)
+        succeeds(driver.cuMemsetD32Async(target + 4, 8, 1, stream))
+    finally:
+        ended = driver.cuStreamEndCapture(stream)
+        gc.enable()
+    assert not cuda_knows(address)
+    assert succeeds(mode_left) == GLOBAL_MODE
+    graph = succeeds(driver.cuGraphInstantiate(succeeds(ended), 0))
+    assert device.copy_to_host().tolist() == [0, 0]
+    succeeds(driver.cuGraphLaunch(graph, stream))
+    succeeds(driver.cuStreamSynchronize(stream))
+    assert device.copy_to_host().tolist() == [7, 8]
+
+
+def test_what_could_not_be_freed_is_kept_and_freed_later(either_way, monkeypatch):
+    array, other, data = pinned_empty(MiB, "u1"), pinned_empty(5), noise(MiB)
+    array[:], address = data, array.ctypes.data
+    with monkeypatch.context() as patch:
+        for name in ("cuMemHostUnregister", "cuMemFreeHost"):
+            patch.setattr(driver, name, lambda _: (driver.CUresult.CUDA_ERROR_UNKNOWN,))
+        del array
+    assert cuda_knows(address)
+    assert ctypes.string_at(address, MiB) == data.tobytes()
+    del other
+    assert not cuda_knows(address)
+
+
+def test_a_kernel_and_a_copy_both_reach_it(either_way):
+    array = pinned_empty((3, 1000), "i4")
+    array[:] = 0
+    pointer = succeeds(driver.cuMemHostGetDevicePointer(array.ctypes.data, 0))
+    layout = {"shape": (array.size,), "typestr": "<i4", "data": (int(pointer), False), "version": 3}
+    fill_late[BLOCKS, THREADS](cuda.from_cuda_array_interface(layout), 5)
+    cuda.synchronize()
+    assert (array == 5).all()
+    assert same(cuda.to_device(array).copy_to_host(), array)
+
+
+def test_an_allocation_that_a_reset_freed_does_not_free_its_successor():
+    code = """
+        from cuda.bindings import driver
+        from pinned_empty import pinned_empty
+        driver.cuMemHostRegister = lambda *_: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
+        orphan = pinned_empty(10**6)
+        driver.cuDevicePrimaryCtxReset(0)
+        successor = pinned_empty(10**6)
+        del orphan
+        successor[:] = 1
+        print(int(successor.sum()))
+    """
+    assert runs_cleanly(code) == "1000000"

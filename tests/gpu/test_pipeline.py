@@ -188,3 +188,38 @@ def test_after_fork():
 def test_a_thousand_calls_leak_nothing(monkeypatch):
     array = pinned(noise(1000))
     assert_no_leak(lambda: pipeline(copying, array, array, chunk_bytes=600), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seen_as"), [("float32", "f4"), ("bfloat16", "i2"), ("float8_e4m3fn", "i1")]
+)
+def test_tensors_in_any_dtype(dtype, seen_as):
+    torch, seen = pytest.importorskip("torch"), set()
+    data = torch.tensor(noise((101, 32)))
+    source = torch.nn.Parameter(data.pin_memory().view(getattr(torch, dtype))[1:])
+    out = torch.zeros_like(data[1:]).view(source.dtype)
+
+    def launch(*arguments):
+        seen.update(chunk.dtype for chunk in arguments[:2])
+        copying(*arguments)
+
+    assert pipeline(launch, source, out, chunk_bytes=500) is out
+    assert torch.equal(out.view(torch.uint8), data[1:])
+    assert seen == {np.dtype(seen_as)}
+
+
+def test_autograd_hears_that_out_changed_and_that_the_source_did_not():
+    torch = pytest.importorskip("torch")
+    weight, source, out = torch.ones(8, requires_grad=True), torch.ones(8), torch.zeros(8)
+    from_source, from_out = (weight * source).sum(), (weight * out).sum()
+    pipeline(copying, source, out)
+    from_source.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        from_out.backward()
+
+
+def test_arrays_of_ml_dtypes():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e5m2):
+        source, out = noise((101, 3), dtype), np.zeros((101, 3), dtype)
+        assert pipeline(copying, source, out, chunk_bytes=50).tobytes() == source.tobytes()

@@ -154,3 +154,41 @@ def test_after_fork():
 def test_a_thousand_views_leak_nothing(monkeypatch):
     array = counting(100)
     assert_no_leak(lambda: device_view(array), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seen_as"), [("float32", "f4"), ("bfloat16", "i2"), ("float8_e4m3fn", "i1")]
+)
+def test_a_tensor_is_seen_in_its_dtype_or_as_integers(dtype, seen_as):
+    torch, data = pytest.importorskip("torch"), noise((40, 32))
+    pinned = torch.tensor(data).pin_memory().view(getattr(torch, dtype))
+    view = device_view(torch.nn.Parameter(pinned))
+    assert same(view.copy_to_host(), data.view(seen_as))
+    on_gpu = torch.as_tensor(view, device="cuda").view(pinned.dtype)
+    assert on_gpu.shape == pinned.shape
+    assert on_gpu.data_ptr() == view.__cuda_array_interface__["data"][0]
+
+
+def test_a_kernel_changes_exactly_the_elements_of_a_sliced_tensor():
+    torch = pytest.importorskip("torch")
+    expected = torch.arange(1, 1201, dtype=torch.int32).reshape(40, 30)
+    tensor = expected.pin_memory()
+    negate[BLOCKS, THREADS](device_view(tensor[3::2, 5:].T))
+    cuda.synchronize()
+    expected[3::2, 5:] *= -1
+    assert torch.equal(tensor, expected)
+
+
+def test_a_lazy_view_is_refused_since_its_memory_holds_other_values():
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(4, dtype=torch.complex64, pin_memory=True)
+    for lazy in (tensor.conj(), tensor.conj().imag):
+        with pytest.raises(TypeError, match="resolve_conj"):
+            device_view(lazy)
+
+
+def test_an_array_of_ml_dtypes_keeps_its_dtype():
+    ml_dtypes, array = pytest.importorskip("ml_dtypes"), counting(100)
+    for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e5m2):
+        copy = device_view(array.view(dtype)).copy_to_host()
+        assert (copy.dtype, copy.tobytes()) == (dtype, array.tobytes())
