@@ -24,6 +24,7 @@ CASES = {
     "far-node": (dict(facts={"GPU's node": 1}), "--cpunodebind=1 --membind=1"),
     "busy-gpu": (dict(facts={"percent busy beforehand": 20}), "busy 20%"),
     "wsl": (dict(facts={"WSL": True}), "WSL"),
+    "registering-refused": (dict(facts={"registering refused": True}), "Registering is refused"),
     "integrated": (dict(on=machine(integrated=True, link=None, cores=1), rates=SLOW), "no link"),
     "other-link": (
         dict(on=machine(link=Link(4, 1, 4, 16)), rates={"pinned download": 9}),
@@ -69,6 +70,7 @@ def test_a_fault_gives_its_finding_alone_with_a_real_page(doctor, site, rule):
         {},
         dict(rates={"pinned upload": 19, "pinned download": 24}),
         dict(on=machine(cores=3)),
+        dict(facts={"registering refused": False}),
         dict(facts={"percent busy beforehand": 19}),
     ],
     ids=str,

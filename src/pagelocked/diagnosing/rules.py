@@ -216,6 +216,16 @@ def wsl(profile: Figures, _: object) -> str | None:
     return "This is WSL, which limits pinned memory, and reports that as a GPU out of memory."
 
 
+@rule("doctor.md#registering-refused", "The driver forbids pinning memory in place", "note")
+def registering_refused(profile: Figures, _: object) -> str | None:
+    """A profile from before this fact was made only where registering worked."""
+    if not profile.has("registering refused") or profile.fact("registering refused") is not True:
+        return None
+    return (
+        "Registering is refused, as under confidential computing: allocate pinned memory instead."
+    )
+
+
 @rule("questions/tegra-caching.md", "The GPU shares the CPU's RAM, and has no link", "note")
 def integrated(profile: Figures, _: object) -> str | None:
     if not profile.machine.integrated:

@@ -21,9 +21,10 @@ from pagelocked.snippets.pinned_empty import pinned_empty
 from pagelocked.snippets.transfer import download, upload
 from pagelocked.snippets.zero_copy import device_view
 
-# Closer together where caches end, huge pages begin and threads join in.
+# Closer together from 1 MiB, where caches end, huge pages begin and more threads join in.
 SIZES = [2**power for power in (12, 14, 16, 18, 20, 21, 22, 23, 24, 25, 26)]
 STRATEGIES = ["plain", "threads", "buffer", "pin", "map"]
+REGISTERING = ["pin", "map"]  # left out where the driver forbids it
 BLOCKS, THREADS = 1024, 256
 BURST = 4  # re-reads are queued back to back, so that a launch hides behind the kernel before it
 
@@ -48,7 +49,7 @@ def write(array: Any, source: Any) -> None:
 @contextmanager
 def route(strategy: str, host: np.ndarray, device: Any) -> Iterator[Route]:
     with ExitStack() as undo:
-        if strategy in ("pin", "map"):
+        if strategy in REGISTERING:
             undo.enter_context(pin(host))
         if strategy == "map":
             yield device_view(host), lambda: None, lambda: None
@@ -68,14 +69,16 @@ def route(strategy: str, host: np.ndarray, device: Any) -> Iterator[Route]:
 
 
 class OneSize:
-    def __init__(self, data: np.ndarray, samples: Samples) -> None:
+    def __init__(self, data: np.ndarray, samples: Samples, can_register: bool) -> None:
+        self.can_register = can_register
         self.data, self.host, self.samples = data, data.copy(), samples
         self.source, self.device = cuda.to_device(data), cuda.device_array_like(data)
         self.totals, self.reads = cuda.to_device(np.zeros(BLOCKS * THREADS, np.int64)), 0
 
     def time_all(self) -> None:
         rounds, further = (2, 1) if self.data.nbytes > 2**24 else (5, 3)
-        for turn, way, strategy in product(range(rounds), ["upload", "download"], STRATEGIES):
+        strategies = [each for each in STRATEGIES if self.can_register or each not in REGISTERING]
+        for turn, way, strategy in product(range(rounds), ["upload", "download"], strategies):
             cuda.cudadrv.driver.device_memset(self.device, 0, self.data.nbytes)
             if poisoned := way == "download" and not turn:
                 self.host.fill(0)
@@ -83,8 +86,9 @@ class OneSize:
             if poisoned and not np.array_equal(self.host, self.data):
                 raise RuntimeError(f"wrong bytes after a download by the strategy {strategy!r}")
         self.time_re_reads("device", self.source)
-        with pin(self.host):
-            self.time_re_reads("mapped", device_view(self.host))
+        if self.can_register:
+            with pin(self.host):
+                self.time_re_reads("mapped", device_view(self.host))
         if self.totals.copy_to_host().sum() != self.reads * self.data.sum():
             raise RuntimeError("a kernel read wrong bytes")
 
@@ -124,11 +128,12 @@ class OneSize:
 def measure() -> dict[str, Any]:
     profile = short_profile.measure()
     nbytes = profile["facts"]["array bytes"]
+    can_register = not profile["facts"]["registering refused"]
     samples: Samples = defaultdict(list)
     data = np.random.default_rng(0).integers(1, 2**16, nbytes // 4, np.int32)
-    OneSize(data[:1024], defaultdict(list)).time_all()  # compiles
-    download(upload(data[: 2**23]))  # starts the threads
+    OneSize(data[:1024], defaultdict(list), can_register).time_all()  # compiles
+    download(upload(data[: 2**25]))  # 128 MiB at most: starts the threads, and pins their slots
     for size in [size for size in SIZES if size < nbytes] + [nbytes]:
-        OneSize(data[: size // 4], samples).time_all()
+        OneSize(data[: size // 4], samples, can_register).time_all()
     profile["timings"] += short_profile.as_timings(samples)
     return profile

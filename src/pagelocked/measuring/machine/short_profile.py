@@ -26,7 +26,16 @@ def call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def time_each_step(data: np.ndarray, device: Any, samples: Samples) -> None:
+def registering_is_refused() -> bool:
+    """As under confidential computing, where pinned memory can only be allocated."""
+    array = np.ones(512)
+    error = driver.cuMemHostRegister(array.ctypes.data, array.nbytes, 0)[0]
+    if not error:
+        call(driver.cuMemHostUnregister, array.ctypes.data)
+    return error.name in ("CUDA_ERROR_NOT_SUPPORTED", "CUDA_ERROR_NOT_PERMITTED")
+
+
+def time_each_step(data: np.ndarray, device: Any, samples: Samples, can_register: bool) -> None:
     size = data.nbytes
 
     def timed(series: str, function: Any, *arguments: Any) -> Any:
@@ -52,8 +61,9 @@ def time_each_step(data: np.ndarray, device: Any, samples: Samples) -> None:
         if not np.array_equal(array, data):
             raise RuntimeError(f"wrong bytes after a round trip from {kind} memory")
     timed("free pinned", driver.cuMemFreeHost, address)
-    timed("register", driver.cuMemHostRegister, pageable.ctypes.data, size, 0)
-    timed("unregister", driver.cuMemHostUnregister, pageable.ctypes.data)
+    if can_register:
+        timed("register", driver.cuMemHostRegister, pageable.ctypes.data, size, 0)
+        timed("unregister", driver.cuMemHostUnregister, pageable.ctypes.data)
 
 
 def before_any_context() -> dict[str, int]:
@@ -83,10 +93,11 @@ def measure() -> dict[str, Any]:
     data = np.random.default_rng(0).integers(1, 2**63, nbytes // 8)
     device = call(driver.cuMemAlloc, nbytes)
     samples: Samples = defaultdict(list)
-    time_each_step(data[:512], device, defaultdict(list))  # warm up
+    facts["registering refused"] = refused = registering_is_refused()
+    time_each_step(data[:512], device, defaultdict(list), not refused)  # warm up
     for size in [size for size in (2**12, 2**16, 2**20, 2**24) if size < nbytes] + [nbytes]:
         for _ in range(3 if size == nbytes else 7):
-            time_each_step(data[: size // 8], device, samples)
+            time_each_step(data[: size // 8], device, samples, not refused)
     facts |= numa_placement()
     return {"facts": {"array bytes": nbytes, **facts}, "timings": as_timings(samples)}
 
