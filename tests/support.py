@@ -56,6 +56,13 @@ def real_book():
     return Book(Project(ROOT))
 
 
+def fullest_record():
+    """A copy of the shipped record with the most current results: another may be out of date."""
+    book = real_book()
+    current = [each.file.path for page in book.questions for each in book.shipped_results(page)]
+    return storage.load(max(sorted({*current}), key=current.count))
+
+
 def machine(**changes):
     fields = dict(
         label="Made-up",
@@ -211,6 +218,24 @@ class Demo:
         config = self.root / "mkdocs.yml"
         config.write_text(config.read_text().replace(f"{PAGE}]", f"{PAGE}, {SNIPPET_PAGE}]"))
         return snippet
+
+    def add_c_half(self):
+        """Of the snippet. Like a real one, it gives C++ only its declarations."""
+        half = self.root / "snippets/speed_up.c"
+        half.write_text(
+            '#ifdef __cplusplus\nextern "C" int speed_up(void);\n'
+            "#else\nint speed_up(void) { return 2; }\n#endif\n"
+        )
+        return half
+
+    def add_twin(self):
+        """One that uses the C half."""
+        twin = self.root / "examples/cuda/demo.cu"
+        twin.write_text(
+            '#include <stdio.h>\n#include "speed_up.c"\n'
+            'int main() { printf("factor: %d\\n", speed_up()); }\n'
+        )
+        return twin
 
     def faults(self):
         """Of a strict build into `site/`, in this process."""

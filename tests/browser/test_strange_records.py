@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, machine, made_up_profile, made_up_run, python, saved
+from support import ROOT, fullest_record, machine, made_up_profile, made_up_run, python, saved
 
 from pagelocked.records import storage
 from pagelocked.records.schema import FORMAT, Link, Record
@@ -16,7 +16,7 @@ NASTY = '../../</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`cc`\x1b[2J\n--8<-
 
 def unfriendly():
     """A real record, with that text wherever a record may hold any."""
-    record = storage.load(ROOT / "results/h100.json")
+    record = fullest_record()
     record.machine = machine(label=NASTY, gpu=NASTY, cpu=NASTY, huge_pages=NASTY)
     record.profile.versions |= {NASTY: NASTY, "driver": NASTY}
     for result in record.examples.values():

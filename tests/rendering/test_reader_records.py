@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import FASTER, ROOT, machine, made_up_run, run_here
+from support import FASTER, ROOT, fullest_record, machine, made_up_run, run_here
 
 from pagelocked.checking.book import Book
 from pagelocked.records import storage
@@ -102,7 +102,7 @@ def test_every_real_page_builds_unmeasured(tmp_path):
 
 def fill_in_the_real_pages_for_a_small_machine(folder, on):
     """It has little memory, no nvcc, no peers to compare with, and a user who may not mlock."""
-    record = storage.load(ROOT / "results/h100.json")
+    record = fullest_record()
     record.machine, peer = on, re.compile("CuPy|PyTorch|JAX|4 cores")
     for result in record.examples.values():
         if result.twin:
@@ -129,6 +129,9 @@ def fill_in_the_real_pages_for_a_small_machine(folder, on):
     render = Pages(book, []).render
     pages = {Path(page).stem: render(page, each.markdown) for page, each in book.questions.items()}
     assert not [name for name, page in pages.items() if "lacks numbers" in page]
+    assert not [
+        p for p, each in book.snippets.items() if "lacks numbers" in render(p, each.markdown)
+    ]
     return pages
 
 
