@@ -7,7 +7,7 @@ from importlib.metadata import metadata
 import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from support import ROOT, python
+from support import ROOT, SNIPPETS, python
 
 
 def run(*command, cwd):
@@ -37,7 +37,10 @@ def test_a_plain_install_builds_the_site_from_any_folder(tmp_path):
     assert "H200" in (tmp_path / "site/questions/uva.html").read_text()
     assert [path for path in files_in(installed) if "__pycache__" not in path.parts] == before
     assert not list(installed.glob("book/**/__pycache__"))
-    assert "verified on H100" in (tmp_path / "site/snippets/transfer.html").read_text()
+    assert '"chip holds">verified on' in (tmp_path / "site/snippets/transfer.html").read_text()
+    for file in [*SNIPPETS, *ROOT.glob("snippets/*.c")]:
+        for folder in (installed / "book/snippets", tmp_path / "site/snippets"):
+            assert (folder / file.name).read_bytes() == file.read_bytes()
     find = "import importlib.util as u; assert u.find_spec('pagelocked.snippets.transfer')"
     run(programs / "python", "-c", find, cwd=tmp_path)
     assert not (installed.parent / "numba").exists()

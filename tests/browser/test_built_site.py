@@ -4,7 +4,7 @@ import nbformat
 import pytest
 from support import ROOT, machine, made_up_run, real_book
 
-from pagelocked.sources.fingerprint import fingerprint_python
+from pagelocked.sources.fingerprint import fingerprint_python, including
 
 BOOK = real_book()
 
@@ -40,18 +40,21 @@ def test_the_open_tab_is_one_with_numbers(page, demo):
 @pytest.mark.parametrize("name", BOOK.snippets)
 def test_the_snippet_that_is_shown_and_downloaded_is_the_one_verified(page, site, name):
     snippet = BOOK.snippets[name]
-    download = site / "snippets" / snippet.file.name
+    downloads = [site / "snippets" / file.name for file in snippet.files]
     page.goto(f"{site.as_uri()}/{name.removesuffix('.md')}.html")
-    (shown,) = page.locator(".script pre > code").all_text_contents()
-    assert shown == snippet.file.read_text() == download.read_text()
+    own = page.locator(".script:not(.whole-file *)")  # the page may show a twin too
+    shown = own.locator("pre > code").all_text_contents()
+    assert shown == [file.read_text() for file in snippet.files]
+    assert shown == [file.read_text() for file in downloads]
     links = page.locator("a[download]").evaluate_all("links => links.map(link => link.href)")
-    assert set(links) == {download.as_uri()}
-    page.locator(".script [data-md-type=copy]").wait_for()
+    assert {link for link in links if not link.endswith(".cu")} == {f.as_uri() for f in downloads}
+    own.locator("[data-md-type=copy]").first.wait_for()
+    fingerprint = including(fingerprint_python(shown[0]), snippet.files[1:])
     passed = [
         f"verified on {source.label}"
         for source in BOOK.record_files
         if (tested := source.record.snippets.get(snippet.file.stem))
-        and (tested.outcome, tested.fingerprint) == ("passed", fingerprint_python(shown))
+        and (tested.outcome, tested.fingerprint) == ("passed", fingerprint)
     ]
     assert page.locator(".chip.holds").all_text_contents() == passed
 

@@ -8,6 +8,7 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from support import ROOT, real_book
 
+from pagelocked.sources.c_halves import c_halves_of
 from pagelocked.sources.fingerprint import fingerprint_cpp, fingerprint_python, including
 from pagelocked.sources.scripts import experiment_lines
 
@@ -106,7 +107,9 @@ def assert_the_code_is_what_was_measured(page, site, question):
     for result in BOOK.shipped_results(question.page):
         measured = result.measurement
         assert including(fingerprint_python(shown[0]), example.snippets) == measured.fingerprint
-        assert not example.twin or fingerprint_cpp(shown[1]) == measured.twin.fingerprint
+        if example.twin:
+            twin = including(fingerprint_cpp(shown[1]), c_halves_of(example.twin))
+            assert twin == measured.twin.fingerprint
 
 
 def test_these_are_all_the_pages_and_they_have_charts(site):

@@ -93,7 +93,7 @@ def test_each_script_alone_refuses_the_simulator_in_one_line(tmp_path):
     copies = [tmp_path / script.stem / script.name for script in SCRIPTS]
     for script, copy in zip(SCRIPTS, copies, strict=True):
         copy.parent.mkdir()
-        for file in [script, *Example(script).snippets]:
+        for file in [script, *Example(script).files_beside]:
             shutil.copy(file, copy.parent)
     env = {"NUMBA_ENABLE_CUDASIM": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = python("-c", RUN_EACH, *copies, cwd=tmp_path, env=env)

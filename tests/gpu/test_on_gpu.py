@@ -49,7 +49,7 @@ def ordinary_user():
 def run_alone(script, user):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o777)
-        for file in [script, *Example(script).snippets]:
+        for file in [script, *Example(script).files_beside]:
             shutil.copyfile(file, Path(folder, file.name))
         command = ["/bin/sh", "-c", 'ulimit -l 64 && exec "$0" "$1"', sys.executable, script.name]
         return run_program(command, cwd=folder, env={"HOME": folder}, **user)

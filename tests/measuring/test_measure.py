@@ -166,6 +166,15 @@ def test_a_twin_is_compiled_and_given_the_scripts_size(lab):
     assert runs[0].timings == [Timing("load", 8, 0, [2e-9]), Timing("up", 4096, 4096, [1e-3])]
 
 
+def test_a_twin_is_linked_with_the_c_half_that_it_includes(demo, lab):
+    require(twins.find_nvcc(), "nvcc")
+    demo.add_c_half()
+    demo.add_twin()
+    done = lab.measure("demo", "--out", lab.out)
+    assert done.returncode == 0, done.stdout
+    assert lab.results()["demo"].twin.runs[0].facts == {"factor": 2}
+
+
 def test_tests_and_code_blocks_are_recorded_with_their_outcomes(lab):
     (lab.root / "pytest.ini").write_text("[pytest]\naddopts = --codeblocks\nmarkers = gpu\n")
     (lab.root / "README.md").write_text("<!--pytest.mark.gpu-->\n```python\nx = 1\n```\n")

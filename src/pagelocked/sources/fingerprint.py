@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pagelocked.errors import PagelockedError
+from pagelocked.sources.c_halves import C_LITERAL, c_halves_of, logical_lines
 
 _CPP_TOKEN = re.compile(
     r"""
@@ -16,14 +17,24 @@ _CPP_TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_C_TOKEN = re.compile(
+    rf"""
+    \w*(?:{C_LITERAL}) | \.?\d(?:[eEpP][+-]|[\w.])* | \w+
+    | \.\.\. | -> | \+\+ | -- | && | \|\| | \#\# | <<=? | >>=? | [-+*/%&|^<>=!]= | \S
+    """,
+    re.VERBOSE,
+)
+_MACRO_WITH_PARAMETERS = re.compile(r"\s*#\s*define\s+\w+\(")
 
 
 def fingerprint_file(path: Path) -> str:
+    """It covers the C half of a snippet, and those that a twin includes."""
+    by_suffix = {".py": fingerprint_python, ".c": fingerprint_c}
     try:
-        source = path.read_text(encoding="utf-8-sig")
-        return fingerprint_python(source) if path.suffix == ".py" else fingerprint_cpp(source)
+        own = by_suffix.get(path.suffix, fingerprint_cpp)(path.read_text(encoding="utf-8-sig"))
     except (SyntaxError, ValueError) as error:
         raise PagelockedError(f"{path.name} cannot be parsed: {error}") from error
+    return including(own, c_halves_of(path))
 
 
 @functools.lru_cache(256)  # every record and every importer asks again
@@ -42,6 +53,18 @@ def including(own: str, imported: Sequence[Path]) -> str:
 
 def fingerprint_cpp(source: str) -> str:
     return _digest(" ".join(token for token in _CPP_TOKEN.findall(source) if token))
+
+
+@functools.lru_cache(16)
+def fingerprint_c(source: str) -> str:
+    """Unlike a twin's, which records already hold, it keeps the layout that has a meaning."""
+    tokens = []
+    for line in logical_lines(source):
+        tokens += _C_TOKEN.findall(line)
+        if line.lstrip().startswith("#"):
+            # `#define F(x)` and `#define F (x)` have the same tokens.
+            tokens.append("()\n" if _MACRO_WITH_PARAMETERS.match(line) else "\n")
+    return _digest(" ".join(tokens))
 
 
 def _digest(text: str) -> str:

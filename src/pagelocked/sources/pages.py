@@ -10,6 +10,7 @@ import yaml
 
 from pagelocked.errors import PagelockedError
 from pagelocked.records.schema import Record, Verification
+from pagelocked.sources.c_halves import with_c_half
 from pagelocked.sources.fingerprint import fingerprint_file
 from pagelocked.sources.project import Project, page_of, snippet_page
 from pagelocked.sources.scripts import Example
@@ -46,6 +47,10 @@ class Question(Page):
 class Snippet(Page):
     file: Path
 
+    @property
+    def files(self) -> list[Path]:
+        return with_c_half(self.file)
+
     def verification(self, record: Record) -> Verification | None:
         """What the record's GPU tests said of this very code."""
         tested = None if self.unmeasured else record.snippets.get(self.file.stem)
@@ -72,7 +77,10 @@ def load_questions(project: Project) -> dict[str, Question]:
 
 
 def load_snippets(project: Project) -> dict[str, Snippet]:
-    """By page. Refuses a page or a snippet that lacks its partner."""
+    """By page. Refuses a page, a snippet or a C half that lacks its partner."""
+    for half in project.root.glob("snippets/*.c"):
+        if not half.with_suffix(".py").is_file():
+            raise PagelockedError(f"snippets/{half.name} has no {half.stem}.py beside it.")
     files = {snippet_page(path): path for path in project.snippets()}
     _require_pairs(project, "snippets", "snippets", files)
     return {page: Snippet(*_read(project, page), file) for page, file in files.items()}

@@ -9,6 +9,7 @@ import msgspec
 from pagelocked import snippets
 from pagelocked.errors import PagelockedError
 from pagelocked.records.schema import Measurement
+from pagelocked.sources.c_halves import with_c_half
 from pagelocked.sources.fingerprint import fingerprint_file, including
 from pagelocked.sources.imports import files_imported_by
 
@@ -39,6 +40,11 @@ class Example:
     @property
     def snippets(self) -> list[Path]:
         return files_imported_by(self.script, [self.script.parents[1] / "snippets"])
+
+    @property
+    def files_beside(self) -> list[Path]:
+        """What a copy of the script needs in its folder."""
+        return [file for snippet in self.snippets for file in with_c_half(snippet)]
 
     @property
     def declared(self) -> Declarations:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pagelocked.measuring.running import process
+from pagelocked.sources.c_halves import c_halves_of
 
 COMPILE_LIMIT = 180
 _TIMING = re.compile(r"(.+): (within )?(\d+) bytes in (\S+) s(?:, \S+ GB/s)?")
@@ -25,7 +26,10 @@ def nvcc_version(nvcc: str, env: Mapping[str, str]) -> str:
 
 
 def compile_command(nvcc: str, source: Path, capability: float, program: Path) -> list[str | Path]:
-    return [nvcc, "-O2", f"-arch=sm_{round(capability * 10)}", source, "-o", program]
+    inputs: list[str | Path] = [source]
+    if halves := c_halves_of(source):  # in C++, including one gives only its declarations
+        inputs = ["-I", halves[0].parent, source, *halves, "-ldl", "-lpthread"]
+    return [nvcc, "-O2", f"-arch=sm_{round(capability * 10)}", *inputs, "-o", program]
 
 
 def parse(output: str) -> dict[str, Any]:

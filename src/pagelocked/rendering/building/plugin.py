@@ -30,7 +30,8 @@ def _downloads(book: Book, site_url: str) -> Iterator[tuple[str, str | bytes]]:
     for file in book.record_files:
         yield f"machines/{file.slug}.json", storage.encode(file.record)
     scripts = [path for each in project.examples().values() for path in (each.script, each.twin)]
-    for path in [*filter(None, scripts), *project.snippets()]:
+    snippets = [path for each in book.snippets.values() for path in each.files]
+    for path in [*filter(None, scripts), *snippets]:
         yield path.relative_to(project.root).as_posix(), path.read_bytes()
     for path in project.docs.glob("notebooks/*.py"):
         yield f"notebooks/{path.stem}.ipynb", notebooks.as_ipynb(path, site_url)

@@ -142,14 +142,17 @@ class Evidence:
 
     def cell(self, series: str, at: float | None = None, y: Quantity = "seconds") -> str:
         """One figure with its spread, for a table that the page lays out itself."""
-        return _cell(_point(self._figures, series, at, y), y)
+        return _cell(_point(*self._source(series), at, y), y)
+
+    def _source(self, name: str) -> tuple[Figures, str]:
+        figures = self._figures.twin if name.startswith("twin:") else self._figures
+        return figures, name.removeprefix("twin:")
 
     def _select(self, series: Selection) -> dict[str, tuple[Figures, str]]:
         labelled = series if isinstance(series, Mapping) else {n.rstrip("?"): n for n in series}
         chosen = {}
         for label, name in labelled.items():
-            figures = self._figures.twin if name.startswith("twin:") else self._figures
-            bare = name.removeprefix("twin:").removesuffix("?")
+            figures, bare = self._source(name.removesuffix("?"))
             if figures.runs and (figures.has(bare) or not name.endswith("?")):
                 chosen[label] = figures, bare
         if not chosen:

@@ -4,29 +4,45 @@ import re
 from pathlib import Path
 
 from pagelocked.checking.book import Book
+from pagelocked.errors import PagelockedError
 from pagelocked.rendering.evidence import markup
 from pagelocked.rendering.evidence.markup import text
+from pagelocked.sources.c_halves import c_halves_of
 from pagelocked.sources.fingerprint import fingerprint_file
 from pagelocked.sources.gpu_checks import GPU_BLOCK, block_id, unverified
 from pagelocked.sources.pages import Question
 from pagelocked.sources.project import snippet_page
 from pagelocked.sources.scripts import experiment_lines
 
+_SYNTAXES = {".py": "python", ".c": "c", ".cu": "cuda"}
+
 
 def script(question: Question) -> str:
     example = question.example
-    python = listing(example.script, "examples", example.fingerprint)
-    if beside := [f"[{text(path.name)}](../{snippet_page(path)})" for path in example.snippets]:
-        python = f"It needs {' and '.join(beside)} in the same folder.\n\n{python}"
+    python = _needs(example.files_beside, "../")
+    python += listing(example.script, "examples", example.fingerprint)
     if not example.twin:
         return markup.block(python)
-    twin = listing(example.twin, "examples/cuda", fingerprint_file(example.twin))
-    return markup.tabs([("Python", python), ("CUDA C++", twin)])
+    return markup.tabs([("Python", python), ("CUDA C++", twin(question, "../"))])
 
 
-def listing(file: Path, folder: str, fingerprint: str) -> str:
+def twin(question: Question, root: str) -> str:
+    if not (file := question.example.twin):
+        raise PagelockedError(f"{question.page} has no C++ twin")
+    code = listing(file, "examples/cuda", fingerprint_file(file), root)
+    return markup.block(_needs(c_halves_of(file), root) + code)
+
+
+def _needs(files: list[Path], root: str) -> str:
+    if not files:
+        return ""
+    *others, last = (f"[{text(file.name)}]({root}{snippet_page(file)})" for file in files)
+    return f"It needs {', '.join(others)}{' and ' if others else ''}{last} in the same folder.\n\n"
+
+
+def listing(file: Path, folder: str, fingerprint: str, root: str = "../") -> str:
     """Where an experiment is marked, that part, with the whole file folded beneath it."""
-    name, syntax = file.name, "python" if file.suffix == ".py" else "cuda"
+    name, syntax = file.name, _SYNTAXES[file.suffix]
     code = f'```{{ .{syntax} .script title="{name}" }}\n--8<-- "{folder}/{name}"\n```'
     if lines := experiment_lines(file):
         code = (
@@ -36,7 +52,7 @@ def listing(file: Path, folder: str, fingerprint: str) -> str:
             f"\n\n{code}\n\n///"
         )
     return (
-        f'{code}\n\n[Download {text(name)}](../{folder}/{name}){{ download="{name}" }} · '
+        f'{code}\n\n[Download {text(name)}]({root}{folder}/{name}){{ download="{name}" }} · '
         f"fingerprint `{fingerprint}`\n{{ .byline }}"
     )
 

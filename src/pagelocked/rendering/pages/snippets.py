@@ -33,10 +33,10 @@ def badge(snippet: Snippet, book: Book) -> str:
     if not verifiers(snippet, book):
         body = "<p>No GPU has tested this file as it stands.</p>"
         return markup.box("warning", "Not verified yet", body)
-    name = snippet.file.name
-    download = f'[Download {text(name)}]({name}){{ download="{name}" }}'
+    names = [file.name for file in snippet.files]
+    downloads = " · ".join(f'[Download {text(n)}]({n}){{ download="{n}" }}' for n in names)
     return markup.block(
-        f"{chips(snippet, book)} · [Versions](#verified-on) · {download}\n{{ .byline }}"
+        f"{chips(snippet, book)} · [Versions](#verified-on) · {downloads}\n{{ .byline }}"
     )
 
 
@@ -52,4 +52,6 @@ def verified_on(snippet: Snippet, book: Book) -> str:
 
 
 def listing(snippet: Snippet) -> str:
-    return markup.block(listings.listing(snippet.file, "snippets", fingerprint_file(snippet.file)))
+    fingerprint = fingerprint_file(snippet.file)
+    tabs = [(file.name, listings.listing(file, "snippets", fingerprint)) for file in snippet.files]
+    return markup.tabs(tabs) if len(tabs) > 1 else markup.block(tabs[0][1])

@@ -66,6 +66,7 @@ class Pages:
             "verified": lambda snippet: snippets.chips(snippet, self.book),
             "lead": self._lead_of,
             "per_machine": functools.partial(self._per_machine, page),
+            "twin_listing": functools.partial(self._twin_listing, page),
             "chooser_form": lambda: chooser.form(self.book, page),
             "chooser_check": chooser_check.evidence_of,
             "record_files": self.book.record_files,
@@ -139,6 +140,9 @@ class Pages:
 
     def _quote_claim(self, page: str, name: str, words: str) -> str:
         return verdicts.quote(self.book, self._page(name), words, "../" * page.count("/"))
+
+    def _twin_listing(self, page: str, name: str) -> str:
+        return listings.twin(self.book.questions[self._page(name)], "../" * page.count("/"))
 
     def _per_machine(self, page: str, name: str = "", *, caller: Callable[[Evidence], str]) -> str:
         about = self._page(name) if name else page
