@@ -1,159 +1,312 @@
-"""Copy large NumPy arrays to and from the GPU several times as fast as a plain copy.
+"""Copy ordinary arrays to and from the GPU at close to the speed of pinned memory.
 
-CUDA passes an ordinary array through a pinned buffer on one core. This shares that work among
-threads. A device array is anything with `__cuda_array_interface__`: numba, CuPy or PyTorch.
+This file turns NumPy, PyTorch, CuPy, JAX and numba arrays into spans of bytes. `transfer.c`, which
+must be beside it, moves them on several threads. It is compiled at first need, and cached.
 
-From Pagelocked, MIT licence. Needs NumPy and cuda-bindings, and numba-cuda for `upload(host)`.
+From Pagelocked, MIT licence. Needs NumPy and cuda-bindings, and numba-cuda to make a numba array.
 """
 
+import copy
 import ctypes
 import functools
+import hashlib
 import mmap
 import operator
 import os
+import platform
+import re
+import shlex
+import subprocess
 import sys
-import threading
+import tempfile
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from array import array as packed_integers
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
-_KiB, _MiB = 2**10, 2**20
-_PIECE = 2 * _MiB  # what a thread copies at a time: with less, they queue up for Python's lock
-_CHUNK = 4 * _PIECE  # the most that the driver copies at a time
-_SLOTS = 6  # chunks under way at once: a larger ring is slower
-_MAX_THREADS = 16
-_MADV_WIPEONFORK = 18
-_OWNER = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
-_GPU = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-_DEFAULT_STREAM = driver.CUstream(0)
+_SHORTEST_ROW = 64  # bytes; an array with shorter ones is packed first
+_PAUSE_AFTER_MS = 200  # the engine then returns for a moment, so that Ctrl-C is heard
+_PAUSED, _MOST_THREADS, _LAST_DEFAULT_STREAM = -1, 16, 2
+_CONTAINERS = dict, list, tuple
+_NO_OUT: Any = object()
+_Span = tuple[int, int, int, int, int, int]  # a `transfer_span`
 
 
-class _Way(NamedTuple):
-    """A direction, the size and cores from which threads share the copy, and how many may."""
+def upload(host: Any, out: Any = None, *, threads: int | None = None, stream: Any = None) -> Any:
+    """Copies `host` into the device array `out`, or a new one, and returns that, complete.
 
-    upward: bool
-    least_bytes: int
-    least_cores: int
-    most_threads: int = 12  # more get in each other's way
-
-
-_UP = _Way(upward=True, least_bytes=8 * _MiB, least_cores=2)
-_DOWN = _Way(upward=False, least_bytes=32 * _MiB, least_cores=4)
-_DOWN_TO_NEW = _DOWN._replace(least_cores=2, most_threads=15)  # page faults are more work to share
-
-
-def upload(host: Any, out: Any = None, *, threads: int | None = None) -> Any:
-    """Copies `host` into the device array `out`, or a new numba one, and returns that, complete."""
-    if threads is not None:
-        _check_threads(threads)
-    if type(host) is not np.ndarray:
-        if np.ma.isMaskedArray(host):
-            raise TypeError("The mask would be lost: upload `host.filled()`.")
-        if not isinstance(host, np.ndarray) and hasattr(host, "__cuda_array_interface__"):
-            raise TypeError("`host` is already on the GPU.")
-        host = np.asarray(host)
-    if host.dtype.hasobject:
-        raise TypeError("An array of Python objects cannot be used on a GPU.")
-    if not host.dtype.isnative:
-        host = host.astype(host.dtype.newbyteorder("="))
-    if out is None:
-        with _using(_callers_context()):
-            return _upload_to_new(host, threads)
-    device = _DeviceArray(out, "out")
-    device.check_match(host, device.read_only)
-    ordered = host.transpose(device.axes) if device.axes else host
-    _copy(np.ascontiguousarray(ordered), device, _UP, threads)
+    A new one is numba's, or PyTorch's for a tensor of a dtype that NumPy lacks.
+    """
+    transfer = _Transfer(True, threads, stream)
+    out = transfer.add_upload(_source_on_host(host), out, keep_library=False)
+    transfer.run()
     return out
 
 
-def download(device: Any, out: np.ndarray | None = None, *, threads: int | None = None) -> Any:
-    """Copies `device` into the NumPy array `out`, or a new one, and returns that, complete."""
-    if threads is not None:
-        _check_threads(threads)
-    source, way = _DeviceArray(device, "device"), _DOWN_TO_NEW if out is None else _DOWN
-    if out is None:
-        out = np.empty(source.shape, source.dtype, "F" if source.axes else "C")
-    elif not isinstance(out, np.ndarray) or (hasattr(out, "mask") and np.ma.isMaskedArray(out)):
-        raise TypeError(f"`out` must be a NumPy array, not {type(out).__name__}.")
-    host = np.asarray(out)
-    source.check_match(host, not host.flags.writeable)
-    ordered = host.transpose(source.axes) if source.axes else host
-    if ordered.flags.c_contiguous and not (way is _DOWN and _skips_bytes(host.dtype)):
-        _copy(ordered, source, way, threads)
-    else:
-        _copy(packed := np.empty(ordered.shape, ordered.dtype), source, way, threads)
-        ordered[...] = packed
+def download(
+    device: Any, out: Any = None, *, threads: int | None = None, stream: Any = None
+) -> Any:
+    """Copies `device` into the host array `out`, or a new one, and returns that, complete.
+
+    A new one is NumPy's, or PyTorch's for a tensor of a dtype that NumPy lacks.
+    """
+    transfer = _Transfer(False, threads, stream)
+    if not (source := _on_gpu(device, transfer.handle)):
+        raise TypeError(f"`device` must be an array on the GPU, not {type(device).__name__}.")
+    out = transfer.add_download(source, out, keep_library=False)
+    transfer.run()
     return out
+
+
+def upload_all(
+    tree: Any, out: Any = None, *, threads: int | None = None, stream: Any = None
+) -> Any:
+    """Uploads every host array in nested dicts, lists and tuples. Tensors come back as tensors."""
+    return _Transfer(True, threads, stream).run_on_tree(tree, out)
+
+
+def download_all(
+    tree: Any, out: Any = None, *, threads: int | None = None, stream: Any = None
+) -> Any:
+    """Downloads every GPU array in nested dicts, lists and tuples. Tensors come back as tensors."""
+    return _Transfer(False, threads, stream).run_on_tree(tree, out)
 
 
 def release() -> None:
     """Frees the staging memory and stops the threads. A later transfer starts them again."""
-    for buffer in (_small, _staging):
-        if buffer.pid == os.getpid():  # a forked child has nothing to free, and may find it locked
-            with buffer.lock:
-                buffer.close()
-    _Buffer.refused = False
+    if _engine.cache_info().currsize and (engine := _engine()):
+        engine.transfer_release()
+    _warn_once.cache_clear()
 
 
-class _DeviceArray:
-    """What `__cuda_array_interface__` says, checked."""
-
-    def __init__(self, array: Any, name: str) -> None:
-        interface = getattr(array, "__cuda_array_interface__", None)
-        if interface is None:
-            raise TypeError(f"`{name}` must be an array on the GPU, not {type(array).__name__}.")
-        self.address, self.read_only = interface["data"]
-        self.shape, self.stream = tuple(interface["shape"]), interface.get("stream")
-        self.dtype: Any = getattr(array, "dtype", None)  # numba's interface omits a struct's fields
-        if not isinstance(self.dtype, np.dtype):
-            self.dtype = np.dtype(interface["typestr"])
-            if self.dtype.kind == "V" and len(interface.get("descr", "")) > 1:
-                self.dtype = np.dtype(interface["descr"])
-            elif self.dtype.kind == "V":
-                kind = getattr(array, "dtype", self.dtype)
-                raise TypeError(f"NumPy has no {kind}: convert `{name}`, or view it as integers.")
-        if self.dtype.hasobject or interface.get("mask") is not None:
-            raise TypeError(f"`{name}` holds Python objects or a mask, which cannot be copied.")
-        if hasattr(array, "is_conj") and (array.is_conj() or array.is_neg()):
-            raise ValueError(f"`{name}` is a lazy view: call .resolve_conj().resolve_neg() on it.")
-        strides = interface.get("strides")
-        if not strides and 0 in getattr(array, "strides", ()):
-            strides = array.strides  # numba's interface calls a broadcast array contiguous
-        self.axes = _memory_order(self.shape, strides, self.dtype.itemsize) if strides else None
-
-    def check_match(self, host: np.ndarray, read_only: bool) -> None:
-        if host.shape != self.shape or host.dtype != self.dtype:
-            raise ValueError(
-                f"`out` does not match: the host array is {host.dtype} of shape {host.shape}, "
-                f"and the device array is {self.dtype} of shape {self.shape}."
-            )
-        if read_only:
-            raise ValueError("`out` is read-only.")
+# --- Arrays, whatever their library ---
 
 
-def _memory_order(shape: tuple[int, ...], strides: Any, itemsize: int) -> list[int] | None:
-    """The axes from slowest to fastest, or None for C order. Refuses gaps and repeats."""
-    if _is_packed(range(len(shape)), shape, strides, itemsize) or 0 in shape:
+class _Array(NamedTuple):
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes; None for C order
+    dtype: Any  # NumPy's or PyTorch's
+    writable: bool
+    stream: int | None = None  # the one that it names
+    capsule: Any = None  # DLPack's hold on the memory
+
+    def steps(self) -> tuple[int, ...]:
+        return self.strides or _packed(self.shape, range(len(self.shape)), self.dtype.itemsize)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_and_ndim", ctypes.c_int32 * 3),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _is_tensor(array: Any) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def _from_tensor(tensor: Any) -> _Array:
+    """Not through DLPack, which costs PyTorch more than copying a small tensor does."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if tensor.is_quantized or tensor.is_nested or (not address and tensor.numel()):
+        raise TypeError("A sparse, quantized, nested or distributed tensor cannot be copied.")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("The tensor is a lazy view: call .resolve_conj().resolve_neg() on it.")
+    shape, dtype = tensor.shape, tensor.dtype
+    if tensor.is_contiguous():
+        return _Array(tensor, address, shape, None, dtype, True)
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    repeats = any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
+    return _Array(tensor, address, shape, strides, dtype, not repeats)
+
+
+def _on_host(array: Any) -> _Array | None:
+    if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and np.ma.isMaskedArray(array):
+            return None
+        plain = np.asarray(array)
+        strides = None if plain.flags.c_contiguous else plain.strides
+        return _Array(
+            plain, plain.ctypes.data, plain.shape, strides, plain.dtype, plain.flags.writeable
+        )
+    return _from_tensor(array) if _is_tensor(array) and array.is_cpu else None
+
+
+def _on_gpu(array: Any, stream: int | None) -> _Array | None:
+    if _is_tensor(array):
+        return _from_tensor(array) if array.is_cuda else None
+    interface = getattr(array, "__cuda_array_interface__", None)
+    # Only version 3 of that interface says what to wait for. JAX has 2, or none for bfloat16.
+    if not (interface and interface["version"] >= 3) and _dlpack_says_gpu(array):
+        return _from_dlpack(array, stream, bool(interface and not interface["data"][1]))
+    if not interface:
         return None
-    axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    if not _is_packed(axes, shape, strides, itemsize):
-        raise ValueError("The device array is strided, reversed or broadcast: make it contiguous.")
-    return axes
+    dtype = getattr(array, "dtype", None)  # numba's interface omits a struct's fields
+    if not isinstance(dtype, np.dtype):
+        fields = interface.get("descr", ())
+        named, dtype = dtype, np.dtype(fields if len(fields) > 1 else interface["typestr"])
+        if dtype.kind == "V" and not dtype.names:
+            raise TypeError(f"NumPy has no {named or dtype}: view the array as integers.")
+    if dtype.hasobject or interface.get("mask") is not None:
+        raise TypeError("The device array holds Python objects or a mask, which cannot be copied.")
+    strides = interface.get("strides")
+    if not strides and 0 in getattr(array, "strides", ()):
+        strides = array.strides  # numba's interface calls a broadcast array contiguous
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    strides = tuple(strides) if strides else None
+    return _Array(array, address, shape, strides, dtype, not read_only, interface.get("stream"))
 
 
-def _is_packed(axes: Any, shape: tuple[int, ...], strides: Any, step: int) -> bool:
-    for axis in axes[::-1]:
-        if strides[axis] != step and shape[axis] > 1:
-            return False
-        step *= shape[axis]
-    return True
+def _dlpack_says_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (2, 13)
+
+
+def _from_dlpack(array: Any, stream: int | None, writable: bool) -> _Array:
+    capsule, dtype = array.__dlpack__(stream=stream or None), np.dtype(array.dtype)
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)
+    tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor").contents
+    if tensor.bits * tensor.lanes != 8 * dtype.itemsize:
+        raise TypeError(f"Elements of {dtype} share their bytes: view the array as integers.")
+    shape, address = tuple(array.shape), (tensor.data or 0) + tensor.byte_offset
+    steps = tensor.strides[: len(shape)] if tensor.strides else []
+    strides = tuple(step * dtype.itemsize for step in steps) or None
+    return _Array(array, address, shape, strides, dtype, writable, None, capsule)
+
+
+def _source_on_host(host: Any) -> _Array:
+    if not (source := _on_host(host)):
+        if _is_tensor(host) and not host.is_cuda:
+            raise TypeError(f"A tensor on the device {host.device} cannot be uploaded.")
+        if _on_gpu(host, None):
+            raise TypeError("`host` is already on the GPU.")
+        converted = np.asarray(host)
+        _refuse_losses(host, converted.dtype)
+        return _source_on_host(converted)
+    if isinstance(dtype := source.dtype, np.dtype):
+        if dtype.hasobject:
+            raise TypeError("An array of Python objects cannot be used on a GPU.")
+        # `isnative` overlooks a field that is itself an array.
+        if (dtype.names or not dtype.isnative) and dtype != dtype.newbyteorder("="):
+            return _source_on_host(source.owner.astype(dtype.newbyteorder("=")))
+    return source
+
+
+def _refuse_losses(data: Any, dtype: np.dtype) -> None:
+    """NumPy finds one dtype for a list or a table, and says nothing of what does not fit it."""
+    if np.ma.isMaskedArray(data):
+        raise TypeError("The mask would be lost: upload `host.filled()`.")
+    if dtype.hasobject:
+        return
+    if isinstance(data, list | tuple):
+        exact = {"i": int, "u": int, "b": bool, "f": float, "c": complex}.get(dtype.kind)
+        parts: Any = (part for part in data if type(part) is not exact)
+    elif hasattr(data, "columns"):  # of pandas, Arrow or Polars
+        columns = getattr(data, "itercolumns", None) or getattr(data, "iter_columns", None)
+        parts = columns() if columns else (column for _, column in data.items())
+    else:
+        own, kind = np.asarray(data), getattr(data, "dtype", None) or getattr(data, "type", "")
+        missing = data.isna().any() if hasattr(data, "isna") else getattr(data, "null_count", 0)
+        if not isinstance(kind, np.dtype) and (missing() if callable(missing) else missing):
+            raise ValueError(f"The missing values of this {kind} column would be lost: fill them.")
+        if own.dtype != dtype and not _survives(own, dtype):
+            raise ValueError(f"Values of {own.dtype} would change as {dtype}: convert them first.")
+        return
+    for part in parts:
+        _refuse_losses(part, dtype)
+
+
+def _survives(values: np.ndarray, dtype: np.dtype) -> bool:
+    if dtype.kind in "SU":
+        return values.dtype.kind == dtype.kind
+    if values.dtype.kind not in "iumM":  # floats are only ever widened
+        return True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return bool(values.astype(dtype).astype(values.dtype).tobytes() == values.tobytes())
+
+
+@functools.cache
+def _dtype_key(dtype: Any) -> Any:
+    """Equal for the same dtype in NumPy, ml_dtypes and PyTorch."""
+    return (dtype,) if getattr(dtype, "names", None) else str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype | None:
+    if isinstance(dtype, np.dtype):
+        return dtype
+    name = _dtype_key(dtype)
+    is_in_numpy = re.fullmatch(r"bool|(u?int|float)(8|16|32|64)|complex(64|128)", name)
+    return np.dtype(name) if is_in_numpy else None
+
+
+def _packed(shape: tuple[int, ...], slowest_first: Any, step: int) -> tuple[int, ...]:
+    strides = [0] * len(shape)
+    for axis in slowest_first[::-1]:
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _is_c_order(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    packed = _packed(shape, range(len(shape)), itemsize)
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
+
+
+def _new_on_host(like: _Array, dtype: Any) -> Any:
+    """With its axes in the same order in memory, so that nothing has to be rearranged."""
+    shape, steps = tuple(like.shape), like.strides
+    if isinstance(dtype, np.dtype) and (not steps or 0 in shape):
+        return np.empty(shape, dtype)
+    axes = sorted(range(len(shape)), key=lambda axis: -steps[axis] if steps else axis)
+    if isinstance(dtype, np.dtype):
+        return np.ndarray(shape, dtype, strides=_packed(shape, axes, dtype.itemsize))
+    strides = _packed(shape, axes, 1)
+    tensor = sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if tensor.nbytes >= 2**22 and (engine := _engine()):  # as NumPy does: far fewer page faults
+        start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
+        engine.madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def _spans(host: _Array, device: _Array, shortest_row: int) -> list[_Span] | None:
+    """The rows that are contiguous at both ends, or None if those are too short."""
+    row = host.dtype.itemsize
+    if not (host.strides or device.strides):
+        for length in host.shape:
+            row *= length
+        return [(host.address, device.address, row, 1, 0, 0)]
+    every_axis = zip(device.steps(), host.steps(), host.shape, strict=True)
+    axes = sorted((axis for axis in every_axis if axis[2] > 1), reverse=True)
+    if axes and axes[-1][0] <= 0:
+        return None
+    while axes and axes[-1][:2] == (row, row):
+        row *= axes.pop()[2]
+    device_pitch, host_pitch, rows = axes.pop() if axes else (0, 0, 1)
+    while axes and axes[-1][:2] == (rows * device_pitch, rows * host_pitch):
+        rows *= axes.pop()[2]
+    if (rows > 1 and row < shortest_row) or (axes and row * rows < 64 * shortest_row):
+        return None
+    starts = [(host.address, device.address)]
+    for there, here, length in axes:
+        starts = [(h + n * here, d + n * there) for h, d in starts for n in range(length)]
+    return [(*start, row, rows, host_pitch, device_pitch) for start in starts]
 
 
 def _skips_bytes(dtype: np.dtype) -> bool:
@@ -162,314 +315,368 @@ def _skips_bytes(dtype: np.dtype) -> bool:
     return names is not None and sum(dtype[name].itemsize for name in names) < dtype.itemsize
 
 
-def _check_threads(threads: int) -> None:
-    if operator.index(threads) < 1:
-        raise ValueError(f"`threads` must be at least 1, not {threads}.")
+# --- One transfer ---
 
 
-def _upload_to_new(host: np.ndarray, threads: int | None) -> Any:
-    from numba import cuda
+class _Transfer:
+    """Collects copies, and checks them all before `run` writes anything."""
 
-    order: Any = "F" if host.flags.fnc else "C"
-    host, made = np.asarray(host, order=order), []
+    def __init__(self, upward: bool, threads: int | None, stream: Any) -> None:
+        if threads is not None and operator.index(threads) < 1:
+            raise ValueError(f"`threads` must be at least 1, not {threads}.")
+        self.upward, self.threads, self.stream = upward, threads, stream
+        self.handle = None if stream is None else _stream_handle(stream)
+        # By destination, so that tied weights are written once: the spans, both ends, and `out`.
+        self.copies: dict[Any, tuple[list[_Span], _Array, _Array, _Array]] = {}
+        self.results: dict[Any, tuple[Any, _Array]] = {}  # by source, so that they stay tied
 
-    def allocate() -> int:
-        made.append(cuda.device_array(host.shape, host.dtype, order=order))
-        return int(made[0].__cuda_array_interface__["data"][0])
+    def add_upload(self, host: _Array, out: Any, keep_library: bool) -> Any:
+        if out is None:
+            out = self._new_on_gpu(host, keep_library)
+        if not (device := _on_gpu(out, self.handle)):
+            raise TypeError(f"`out` must be an array on the GPU, not {type(out).__name__}.")
+        self._add(host, device, device)
+        return out
 
-    if (count := _count_threads(host, _UP, threads)) > 1:
-        _check(driver.cuCtxSynchronize())
-        if _staging.run(_Job(host, _UP, count, _DEFAULT_STREAM), allocate):
-            return made[0]
-    return upload(host, cuda.device_array(host.shape, host.dtype, order=order), threads=1)
+    def add_download(self, device: _Array, out: Any, keep_library: bool) -> Any:
+        if is_new := out is None:
+            dtype = None if keep_library else _numpy_dtype(device.dtype)
+            out = _new_on_host(device, device.dtype if dtype is None else dtype)
+        if not (host := _on_host(out)):
+            kind = type(out).__name__
+            raise TypeError(f"`out` must be a NumPy array or a CPU tensor, not {kind}.")
+        self._add(
+            host,
+            device,
+            host,
+            not is_new and isinstance(host.dtype, np.dtype) and _skips_bytes(host.dtype),
+        )
+        return out
 
+    def run_on_tree(self, tree: Any, out: Any) -> Any:
+        result = self._add_tree(tree, _NO_OUT if out is None else out, ())
+        self.run()
+        return result
 
-def _copy(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int | None) -> None:
-    """In the context that owns the device array, whichever is current."""
-    if not host.nbytes:
-        return
-    error, context = driver.cuPointerGetAttribute(_OWNER, device.address)
-    if not error and context == driver.cuCtxGetCurrent()[1] and int(context):
-        return _copy_here(host, device, way, threads)
-    if error or not int(context):  # memory from a pool belongs to a GPU, not to a context
-        _callers_context()  # explains a fork
-        gpu = _check(driver.cuPointerGetAttribute(_GPU, device.address))
-        context = _check(driver.cuDevicePrimaryCtxRetain(gpu))
-    with _using(context):
-        _copy_here(host, device, way, threads)
-
-
-def _copy_here(host: np.ndarray, device: _DeviceArray, way: _Way, threads: int | None) -> None:
-    # 0 to 2 are default streams, which CuPy names even if another stream did the writing.
-    if device.stream is None or device.stream <= 2:
-        stream, waited = _DEFAULT_STREAM, driver.cuCtxSynchronize()
-    else:
-        stream, waited = device.stream, driver.cuStreamSynchronize(device.stream)
-    _check(waited)
-    nbytes = host.nbytes
-    if way.upward and 32 * _KiB < nbytes <= 64 * _KiB:  # here a pinned slot beats a plain copy
-        with _small.lock:
-            if _small.memory is None:
-                _small.open()
-            if _small.memory is not None:
-                _small.memory[_small.offset : _small.offset + nbytes] = host
-                _check(_copy_once(device.address, _small.address, nbytes, stream))
-                return
-    address, count = host.ctypes.data, _count_threads(host, way, threads)
-    if count > 1 and _staging.run(_Job(host, way, count, stream), lambda: device.address):
-        return
-    to, origin = (device.address, address) if way.upward else (address, device.address)
-    result = _copy_once(to, origin, nbytes, stream)
-    if not (result[0] and _is_pinned(address)):
-        _check(result)
-    elif way.upward:  # CUDA refuses an array that starts in pinned memory and runs past its end
-        _copy_here(host.copy(), device, way, threads)
-    else:
-        _copy_here(unpinned := np.empty_like(host), device, way, threads)
-        host[...] = unpinned
-
-
-def _copy_once(to: int, origin: int, nbytes: int, stream: Any) -> Any:
-    try:
-        queued = driver.cuMemcpyAsync(to, origin, nbytes, stream)
-    finally:
-        finished = driver.cuStreamSynchronize(stream)
-    return queued if queued[0] else finished
-
-
-def _count_threads(host: np.ndarray, way: _Way, threads: int | None) -> int:
-    """How many should share this copy. One means a plain driver call."""
-    if host.nbytes < way.least_bytes or _is_pinned(host.ctypes.data) or sys.is_finalizing():
-        return 1
-    if threads is not None:
-        return min(threads, _MAX_THREADS)
-    cores = _usable_cores()
-    return 1 if cores < way.least_cores else min(cores, way.most_threads)
-
-
-class _Job:
-    """One staged copy, in chunks that pass through a ring of pinned slots.
-
-    Threads copy pieces of a chunk between the host array and its slot. Only the caller talks to
-    the driver, once a chunk: threads that do so themselves wait for each other.
-    """
-
-    def __init__(self, host: np.ndarray, way: _Way, threads: int, stream: Any) -> None:
-        self.host, self.nbytes, self.upward = host.ctypes.data, host.nbytes, way.upward
-        # Few threads get a smaller ring, to spare the cache.
-        chunk = min(_CHUNK, _PIECE * max(1, threads // 3))
-        # A download's pieces end where huge pages do, so that no two threads fault on one page.
-        self.chunks = range(0 if way.upward else -(self.host % _PIECE), self.nbytes, chunk)
-        self.busy = [threading.Lock() for _ in range(min(threads, self.nbytes // _PIECE))]
-        self.pieces: SimpleQueue[Any] = SimpleQueue()
-        self.stream, self.device, self.ring, self.stopped = stream, 0, 0, False
-        self.events: list[Any] = []
-        self.in_use: np.ndarray | None = host  # kept alive until no thread can be copying
-
-    def run(self, ring: int, find_device: Callable[[], int]) -> None:
-        self.ring = ring
-        (self._send if self.upward else self._receive)(find_device)
-        _check(driver.cuStreamSynchronize(self.stream))
-        self.in_use = None
-
-    def work(self, worker: int) -> None:
-        with self.busy[worker]:
-            for to, origin, size, pending in iter(self.pieces.get, None):
-                if not self.stopped:
-                    ctypes.memmove(to, origin, size)
-                pending.release()
-            self.pieces.put(None)  # pass the word on
-
-    def stop(self) -> None:
-        """Returns only when nothing is copying. Once in the loop, Ctrl-C cannot cut it short."""
-        while True:
-            with suppress(BaseException):
-                self.stopped = True
-                self.pieces.put(None)
-                for lock in self.busy:
-                    with lock:
-                        pass
-                driver.cuStreamSynchronize(self.stream)
-                self.in_use = None
-                return
-
-    def _send(self, find_device: Callable[[], int]) -> None:
-        count = len(self.chunks)
-        filling = deque(map(self._share, range(min(count, _SLOTS))))
-        self.device = find_device()  # if that allocates, the threads fill the ring meanwhile
-        for index in range(count):
-            _acquire(filling.popleft())
-            self._enqueue(index)
-            if 0 < index <= count - _SLOTS:
-                self._await(index - 1)
-                filling.append(self._share(index - 1 + _SLOTS))
-
-    def _receive(self, find_device: Callable[[], int]) -> None:
-        self.device = find_device()
-        emptying: deque[list[threading.Lock]] = deque()
-        for index in range(len(self.chunks) + 1):
-            if index < len(self.chunks):
-                if index >= _SLOTS:
-                    _acquire(emptying.popleft())
-                self._enqueue(index)
-            if index:
-                self._await(index - 1)
-                emptying.append(self._share(index - 1))
-        while emptying:
-            _acquire(emptying.pop())
-
-    def _parts(self, index: int, step: int) -> Iterator[tuple[int, int, int]]:
-        """For each part of a chunk: its offset in the array, its address in the ring, its size."""
-        start, slot = self.chunks[index], self.ring + index % _SLOTS * self.chunks.step
-        for edge in range(start, min(start + self.chunks.step, self.nbytes), step):
-            at = max(edge, 0)
-            yield at, slot + at - start, min(edge + step, self.nbytes) - at
-
-    def _share(self, index: int) -> list[threading.Lock]:
-        """Hands a chunk to the threads. Each lock is released when its piece is copied."""
-        locks = []
-        for at, staged, size in self._parts(index, _PIECE):
-            locks.append(pending := threading.Lock())
-            pending.acquire()
-            ends = (staged, self.host + at) if self.upward else (self.host + at, staged)
-            self.pieces.put((*ends, size, pending))
-        if index == len(self.chunks) - 1:
-            self.pieces.put(None)
-        return locks
-
-    def _enqueue(self, index: int) -> None:
-        """Hands a chunk to the driver."""
-        [(at, staged, size)] = self._parts(index, self.chunks.step)
-        if self.upward:
-            _check(driver.cuMemcpyHtoDAsync(self.device + at, staged, size, self.stream))
+    def run(self) -> None:
+        spans, streams = [], set()
+        for rows, _, device, out in self.copies.values():
+            spans += rows
+            streams.add(device.stream or 0)
+            if not isinstance(out.dtype, np.dtype):  # or a backward pass would use the new values
+                sys.modules["torch"].autograd.graph.increment_version(out.owner)
+        stream = self.handle
+        # CuPy names a default stream even if another one did the writing.
+        if stream is None and len(streams) == 1 and max(streams) > _LAST_DEFAULT_STREAM:
+            stream = streams.pop()
+        if spans and (engine := _engine()):
+            _copy_natively(engine, spans, self.upward, self.threads, stream)
         else:
-            _check(driver.cuMemcpyDtoHAsync(staged, self.device + at, size, self.stream))
-        if index < 2:
-            untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            self.events.append(_check(driver.cuEventCreate(untimed)))
-        _check(driver.cuEventRecord(self.events[index % 2], self.stream))
+            _copy_plainly(spans, self.upward, stream)
+        for _, host, _, out in () if self.upward else self.copies.values():
+            if host is not out:
+                _assign(out.owner, host.owner)
 
-    def _await(self, index: int) -> None:
-        """Waits for one of the last two chunks that the driver was given."""
-        _check(driver.cuEventSynchronize(self.events[index % 2]))
+    def _add(self, host: _Array, device: _Array, out: _Array, must_pack: bool = False) -> None:
+        _check_match(host, device, out)
+        if 0 in host.shape:
+            return
+        shortest = 2**18 if host.strides and not _engine() else _SHORTEST_ROW
+        if must_pack or not (spans := _spans(host, device, shortest)):
+            packed: Any = _on_host(_new_on_host(device, host.dtype))
+            if not (spans := _spans(packed, device, _SHORTEST_ROW)):
+                raise ValueError(
+                    "The device array is reversed, broadcast or strided in short rows: "
+                    "make it contiguous."
+                )
+            if self.upward:
+                _assign(packed.owner, host.owner)
+            host = packed
+        self.copies[out[1:5]] = spans, host, device, out
 
-
-def _acquire(locks: list[threading.Lock]) -> None:
-    for lock in reversed(locks):  # the last to be released first, so as to sleep only once
-        lock.acquire()
-
-
-class _Buffer:
-    """Pinned memory for every GPU, and for whoever holds the lock. Allocated on first use."""
-
-    refused = False
-
-    def __init__(self, size: int) -> None:
-        self.size, self.lock = size, threading.Lock()
-        self.pid = self.offset = self.address = 0
-        self.memory: Any = None
-
-    def open(self) -> bool:
-        if _Buffer.refused:
-            return False
-        if self.memory is None:
-            mapping = mmap.mmap(-1, self.size + _PIECE, access=mmap.ACCESS_COPY)
-            if sys.platform == "linux":
-                # Sharing these pages with a forked child could part them from the GPU's.
-                for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-                    with suppress(OSError):
-                        mapping.madvise(advice)
-            start = np.frombuffer(mapping, np.uint8).ctypes.data
-            self.offset = -start % _PIECE
-            self.pid, self.address, self.memory = os.getpid(), start + self.offset, mapping
-        if not _is_pinned(self.address):  # not yet, or its context was reset
-            portable = driver.CU_MEMHOSTREGISTER_PORTABLE
-            if error := driver.cuMemHostRegister(self.address, self.size, portable)[0]:
-                self.memory, _Buffer.refused = None, True
-                message = f"CUDA refused to pin memory ({error.name}): using plain, slower copies."
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return self.memory is not None
-
-    def close(self) -> None:
-        if self.memory is not None:
-            error, context = driver.cuPointerGetAttribute(_OWNER, self.address)
-            if not error:
-                with _using(context):
-                    driver.cuMemHostUnregister(self.address)
-        self.memory = None
-
-
-class _Staging(_Buffer):
-    """The ring of slots, and the threads."""
-
-    def __init__(self) -> None:
-        super().__init__(_SLOTS * _CHUNK)
-        # Not a ThreadPoolExecutor: Ctrl-C inside its `submit` can leave one of its locks held.
-        self.workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
-        self.last: _Job | None = None
-
-    def run(self, job: _Job, find_device: Callable[[], int]) -> bool:
-        """False if pinning or threads are refused, and nothing was copied."""
-        with self.lock:
-            self._stop_last()
-            if not (self.open() and self._hire(len(job.busy))):
-                return False
-            self.last = job
+    def _add_tree(self, tree: Any, out: Any, path: tuple[Any, ...]) -> Any:
+        if not isinstance(tree, _CONTAINERS):
             try:
-                for worker, (_, inbox) in enumerate(self.workers[: len(job.busy)]):
-                    inbox.put((job, worker))
-                job.run(self.address, find_device)
-            except BaseException:
-                job.stop()
-                raise
-            finally:
-                for event in job.events:
-                    driver.cuEventDestroy(event)
-        return True
+                return self._add_leaf(tree, out)
+            except (TypeError, ValueError) as error:
+                where = "".join(f"[{key!r}]" for key in path)
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"tree{where}: {error}") from None
+        keys = _keys(tree)
+        if out is not _NO_OUT and (unpaired := {*keys} ^ {*_keys(out)}):
+            where = "".join(f"[{key!r}]" for key in (*path, min(unpaired, key=str)))
+            raise ValueError(f"Only one of `tree` and `out` has {where}.")
+        items = {
+            key: self._add_tree(tree[key], out if out is _NO_OUT else out[key], (*path, key))
+            for key in keys
+        }
+        same = tree if out is _NO_OUT else out
+        if isinstance(same, _CONTAINERS) and all(same[key] is items[key] for key in keys):
+            return same if same is out or isinstance(tree, tuple) else copy.copy(tree)
+        if isinstance(tree, tuple):
+            return getattr(tree, "_make", type(tree))(list(items.values()))
+        result = copy.copy(tree)  # keeps its class, and a state_dict's metadata
+        for key, item in items.items():
+            result[key] = item
+        return result
 
-    def close(self) -> None:
-        self._stop_last()
-        workers, self.workers = self.workers, []
-        for _, inbox in workers:  # all are told before the wait, which Ctrl-C may cut short
-            inbox.put(None)
-        for thread, _ in workers:
-            thread.join()
-        super().close()
+    def _add_leaf(self, leaf: Any, out: Any) -> Any:
+        source = None
+        if not self.upward:
+            source = _on_gpu(leaf, self.handle)
+        elif not leaf.is_cuda if _is_tensor(leaf) else isinstance(leaf, np.ndarray):
+            source = _source_on_host(leaf)
+        elif (jax := sys.modules.get("jax")) and isinstance(leaf, jax.Array):
+            if not _dlpack_says_gpu(leaf) and out is _NO_OUT:  # only JAX may write its arrays
+                return jax.device_put(leaf, jax.local_devices(backend="gpu")[0]).block_until_ready()
+            source = None if _dlpack_says_gpu(leaf) else _source_on_host(leaf)
+        if not source:
+            return leaf if out is _NO_OUT or out is leaf else self._keep_in_place(leaf, out)
+        add = self.add_upload if self.upward else self.add_download
+        if out is None:
+            raise TypeError("`out` has None in the place of this array.")
+        if out is not _NO_OUT:
+            return add(source, out, True)
+        if source[1:5] not in self.results or not source.address:
+            self.results[source[1:5]] = add(source, None, True), source
+        return self.results[source[1:5]][0]
 
-    def _stop_last(self) -> None:
-        """A second signal, just after Ctrl-C, can leave `run` before its job is stopped."""
-        if self.last and self.last.in_use is not None:
-            self.last.stream = _DEFAULT_STREAM  # its own may be gone by now
-            self.last.stop()
+    def _keep_in_place(self, leaf: Any, out: Any) -> Any:
+        """For a leaf that does not cross the link, such as an optimiser's step on the CPU."""
+        source, target = _on_host(leaf), _on_host(out)
+        if not target and not _on_gpu(out, self.handle):
+            return leaf
+        if not (source and target) or _is_tensor(leaf) != _is_tensor(out):
+            verb = "upload" if self.upward else "download"
+            raise TypeError(f"`out` has an array here, but `tree` has none to {verb}.")
+        _check_match(source, target, target)
+        self.copies[target[1:5]] = [], source, target, target
+        return out
 
-    def _hire(self, wanted: int) -> bool:
-        def serve(inbox: SimpleQueue[Any]) -> None:
-            for job, worker in iter(inbox.get, None):
-                job.work(worker)
+    def _new_on_gpu(self, host: _Array, keep_library: bool) -> Any:
+        dtype = None if keep_library and _is_tensor(host.owner) else _numpy_dtype(host.dtype)
+        if dtype is not None:
+            reversed_shape, steps = host.shape[::-1], host.strides
+            is_fortran = steps and _is_c_order(reversed_shape, steps[::-1], dtype.itemsize)
+            with _using(_callers_context()):
+                from numba import cuda
 
-        with suppress(RuntimeError):  # Python is exiting, or may start no more threads
-            while len(self.workers) < wanted:
-                inbox: SimpleQueue[Any] = SimpleQueue()
-                thread = threading.Thread(target=serve, args=[inbox], daemon=True)
-                try:
-                    thread.start()
-                    self.workers.append((thread, inbox))
-                finally:
-                    if (thread, inbox) not in self.workers:  # Ctrl-C: it may be running, unlisted
-                        inbox.put(None)
-        return bool(self.workers)
+                return cuda.device_array(tuple(host.shape), dtype, order="F" if is_fortran else "C")
+        torch = sys.modules["torch"]
+        if self.handle is None:
+            return torch.empty_like(host.owner, device="cuda")
+        stream = self.stream
+        if not isinstance(stream, torch.cuda.Stream):
+            is_default = self.handle <= _LAST_DEFAULT_STREAM
+            stream = (
+                torch.cuda.default_stream()
+                if is_default
+                else torch.cuda.ExternalStream(self.handle)
+            )
+        with torch.cuda.stream(stream):  # another stream's memory may still be in use there
+            out = torch.empty_like(host.owner, device="cuda")
+        out.record_stream(torch.cuda.current_stream(out.device))
+        return out
 
 
-_small, _staging = _Buffer(64 * _KiB), _Staging()
+def _keys(container: Any) -> Any:
+    if isinstance(container, dict):
+        return container.keys()
+    return range(len(container) if isinstance(container, _CONTAINERS) else 0)
 
 
-def _is_pinned(address: int) -> bool:
-    return not driver.cuPointerGetAttribute(_OWNER, address)[0]
+def _check_match(host: _Array, device: _Array, out: _Array) -> None:
+    if host.shape != device.shape or _dtype_key(host.dtype) != _dtype_key(device.dtype):
+        source = host if out is device else device
+        raise ValueError(
+            f"`out` does not match: the source is {source.dtype} of shape {tuple(source.shape)}, "
+            f"and `out` is {out.dtype} of shape {tuple(out.shape)}."
+        )
+    if not out.writable:
+        raise ValueError("`out` is read-only.")
 
 
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min([cores, *_cpu_quotas()])
+def _assign(destination: Any, values: Any) -> None:
+    if isinstance(destination, np.ndarray):
+        destination[...] = values
+    else:
+        destination.detach().copy_(values.detach())
+
+
+def _stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle).__name__ in ("int", "CUstream", "cudaStream_t") and int(handle) >= 0:
+        return int(handle)
+    raise TypeError(f"`stream` must be a CUDA stream or its handle, not {stream!r}.")
+
+
+# --- The engine ---
+
+
+def _copy_natively(
+    engine: Any, spans: list[_Span], upward: bool, threads: int | None, stream: int | None
+) -> None:
+    if threads is None and (quota := min(_cpu_quotas(), default=_MOST_THREADS)) < _MOST_THREADS:
+        threads = min(quota, len(os.sched_getaffinity(0)))
+    count = min(threads or 0, _MOST_THREADS)
+    options = _Options(stream, stream is not None, count, _PAUSE_AFTER_MS)
+    table = packed_integers("q", chain.from_iterable(spans))
+    call = engine.transfer_upload if upward else engine.transfer_download
+    while (error := call(table.buffer_info()[0], len(spans), options)) == _PAUSED:
+        pass
+    if error:
+        _fail(driver.CUresult(error))
+    if options.refusal:
+        _warn_once(f"CUDA refused to pin memory ({driver.CUresult(options.refusal).name})")
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("stream", ctypes.c_void_p),
+        ("use_stream", ctypes.c_int),
+        ("threads", ctypes.c_int),
+        ("pause_after_ms", ctypes.c_int),
+        ("refusal", ctypes.c_int),
+        ("moved", ctypes.c_size_t),
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    """The compiled `transfer.c`, or None."""
+    try:
+        engine = _find_or_build(Path(__file__).resolve().with_name("transfer.c"))
+    except (OSError, subprocess.SubprocessError) as error:
+        _warn_once(f"transfer.c could not be built ({getattr(error, 'stderr', None) or error})")
+        return None
+    for call in (engine.transfer_upload, engine.transfer_download):
+        call.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(_Options)
+    return engine
+
+
+def _find_or_build(source: Path) -> ctypes.CDLL:
+    if sys.platform != "linux":
+        raise OSError("it needs Linux")
+    prebuilt = source.with_name("libtransfer.so")
+    if prebuilt.exists() and not source.exists():
+        return _load(prebuilt)
+    with suppress(OSError):
+        if prebuilt.stat().st_mtime >= source.stat().st_mtime:
+            return _load(prebuilt)
+    code, system = source.read_bytes(), (platform.machine(), platform.libc_ver())
+    name = f"transfer-{hashlib.sha256(code + repr(system).encode()).hexdigest()[:16]}.so"
+    with suppress(OSError, RuntimeError, subprocess.CalledProcessError):  # no home that will do
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pagelocked")
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        return _load(_built(code, cache / name))
+    with tempfile.TemporaryDirectory() as folder:
+        return _load(_built(code, Path(folder, name)))
+
+
+def _built(code: bytes, library: Path) -> Path:
+    """The file ends in its own checksum, since loading a damaged one could crash the process."""
+    _require_private(library.parent.stat(), library.parent)
+    with suppress(OSError):
+        _require_private(library.stat(), library)
+        if hashlib.sha256((cached := library.read_bytes())[:-32]).digest() == cached[-32:]:
+            return library
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        draft, compiler = Path(folder, library.name), shlex.split(os.environ.get("CC") or "cc")
+        flags = ["-std=c11", "-O2", "-shared", "-fPIC", "-xc", "-", "-ldl", "-lpthread", "-o"]
+        text = code.decode("utf-8-sig", "replace")
+        subprocess.run(
+            [*compiler, *flags, draft],
+            input=text,
+            encoding="utf-8",
+            capture_output=True,
+            check=True,
+        )
+        draft.write_bytes((built := draft.read_bytes()) + hashlib.sha256(built).digest())
+        draft.chmod(0o700)
+        return draft.replace(library)  # at once, since other processes may be doing the same
+
+
+def _load(library: Path) -> ctypes.CDLL:
+    """Through the open folder that was checked, so that nobody can put another in its place."""
+    folder = os.open(library.parent, os.O_RDONLY)
+    try:
+        _require_private(os.stat(folder), library.parent)  # noqa: PTH116
+        path = Path(f"/proc/self/fd/{folder}", library.name)
+        _require_private(path.lstat(), library)  # a symbolic link fails this too
+        return ctypes.CDLL(str(path))
+    finally:
+        os.close(folder)
+
+
+def _require_private(status: os.stat_result, path: Path) -> None:
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write {path}")
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    warnings.warn(f"{cause}: using plain, slower copies.", RuntimeWarning, stacklevel=1)
+
+
+def _copy_plainly(spans: list[_Span], upward: bool, stream: int | None) -> None:
+    for host, device, size, rows, host_pitch, device_pitch in spans:
+        with _owner_of(device) as context:
+            carrier = stream or 0
+            if stream is not None:
+                _check(driver.cuStreamSynchronize(stream))
+            is_foreign = carrier > _LAST_DEFAULT_STREAM and (
+                int(_check(driver.cuStreamGetCtx(stream))) != int(context)
+            )
+            if stream is None or is_foreign:
+                carrier = 0
+                _check(driver.cuCtxSynchronize())
+            for row in range(rows):
+                here, there = host + row * host_pitch, device + row * device_pitch
+                _copy_row(here, there, size, upward, carrier)
+
+
+def _copy_row(host: int, device: int, size: int, upward: bool, stream: int) -> None:
+    def copy_with(address: int) -> Any:
+        ends = (device, address) if upward else (address, device)
+        try:
+            queued = driver.cuMemcpyAsync(*ends, size, stream)
+        finally:
+            finished = driver.cuStreamSynchronize(stream)
+        return queued if queued[0] else finished
+
+    if (result := copy_with(host))[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE:
+        # CUDA refuses an array that starts in pinned memory and runs past its end.
+        unpinned = np.empty(size, np.uint8)
+        ctypes.memmove(unpinned.ctypes.data, host, size if upward else 0)
+        result = copy_with(unpinned.ctypes.data)
+        ctypes.memmove(host, unpinned.ctypes.data, 0 if upward or result[0] else size)
+    _check(result)
+
+
+@contextmanager
+def _owner_of(address: int) -> Iterator[Any]:
+    """Memory from a pool belongs to a GPU, and not to a context."""
+    names = driver.CUpointer_attribute
+    error, context = driver.cuPointerGetAttribute(names.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+    with ExitStack() as stack:
+        if error or not int(context):
+            error, gpu = driver.cuPointerGetAttribute(
+                names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+            )
+            if error:
+                _fail(error)
+            context = _check(driver.cuDevicePrimaryCtxRetain(gpu))
+            stack.callback(driver.cuDevicePrimaryCtxRelease, gpu)
+        stack.enter_context(_using(context))
+        yield context
+
+
+def _fail(error: Any) -> None:
+    if error == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError("CUDA cannot be used after fork: start the process with 'spawn'.")
+    _check((error,))
 
 
 @functools.cache
@@ -507,9 +714,13 @@ def _callers_context() -> Any:
 
 
 def _open_contexts() -> list[Any]:
-    gpus = range(_check(driver.cuDeviceGetCount()))
-    in_use = [gpu for gpu in gpus if _check(driver.cuDevicePrimaryCtxGetState(gpu))]
-    return [_check(driver.cuDevicePrimaryCtxRetain(gpu)) for gpu in in_use]
+    """The primary contexts that are in use. Their users keep them alive, so none is held here."""
+    contexts = []
+    for gpu in range(_check(driver.cuDeviceGetCount())):
+        if _check(driver.cuDevicePrimaryCtxGetState(gpu)):
+            contexts.append(_check(driver.cuDevicePrimaryCtxRetain(gpu)))
+            driver.cuDevicePrimaryCtxRelease(gpu)
+    return contexts
 
 
 @contextmanager
