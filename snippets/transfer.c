@@ -207,6 +207,10 @@ static int queue_copy(const job *job, const transfer_span *span, size_t offset, 
     size_t rest_of_row = span->row_bytes - (offset + done) % span->row_bytes;
     width = packed ? size : min(size - done, rest_of_row);
     rows = fits_2d && width == span->row_bytes ? (size - done) / width : 1;
+    size_t reach = 0;  // with no ring, these may be rows that are only partly pinned
+    if (!slot && !packed && !job->pinned) TRY(pinned_reach(host, &reach));
+    if (reach && (rows - 1) * (size_t)host_pitch + width > reach)
+      width = min(width, reach), rows = 1;
     if (rows == 1) {
       TRY(cuMemcpyAsync(job->upward ? device : host, job->upward ? host : device, width,
                         job->stream));
