@@ -153,12 +153,13 @@ def _on_gpu(array: Any, stream: int | None) -> _Array | None:
     if _is_tensor(array):
         return _from_tensor(array) if array.is_cuda else None
     interface = getattr(array, "__cuda_array_interface__", None)
+    dtype = getattr(array, "dtype", None)  # numba's interface omits a struct's fields
     # Only version 3 of that interface says what to wait for. JAX has 2, or none for bfloat16.
-    if not (interface and interface["version"] >= 3) and _dlpack_says_gpu(array):
+    is_older = not interface or (isinstance(dtype, np.dtype) and interface.get("version", 0) < 3)
+    if is_older and _dlpack_says_gpu(array):
         return _from_dlpack(array, stream, bool(interface and not interface["data"][1]))
     if not interface:
         return None
-    dtype = getattr(array, "dtype", None)  # numba's interface omits a struct's fields
     if not isinstance(dtype, np.dtype):
         fields = interface.get("descr", ())
         named, dtype = dtype, np.dtype(fields if len(fields) > 1 else interface["typestr"])
@@ -175,7 +176,10 @@ def _on_gpu(array: Any, stream: int | None) -> _Array | None:
 
 
 def _dlpack_says_gpu(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (2, 13)
+    try:
+        return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (2, 13)
+    except TypeError:  # Arrow's, for booleans, dates and missing values
+        return False
 
 
 def _from_dlpack(array: Any, stream: int | None, writable: bool) -> _Array:
@@ -423,7 +427,7 @@ class _Transfer:
     def _add_leaf(self, leaf: Any, out: Any) -> Any:
         source = None
         if not self.upward:
-            source = _on_gpu(leaf, self.handle)
+            source = None if isinstance(leaf, type) else _on_gpu(leaf, self.handle)
         elif not leaf.is_cuda if _is_tensor(leaf) else isinstance(leaf, np.ndarray):
             source = _source_on_host(leaf)
         elif (jax := sys.modules.get("jax")) and isinstance(leaf, jax.Array):
@@ -590,6 +594,7 @@ def _built(code: bytes, library: Path) -> Path:
             [*compiler, *flags, draft],
             input=text,
             encoding="utf-8",
+            errors="replace",
             capture_output=True,
             check=True,
         )
@@ -605,9 +610,10 @@ def _load(library: Path) -> ctypes.CDLL:
         _require_private(os.stat(folder), library.parent)  # noqa: PTH116
         path = Path(f"/proc/self/fd/{folder}", library.name)
         _require_private(path.lstat(), library)  # a symbolic link fails this too
-        return ctypes.CDLL(str(path))
-    finally:
+        return ctypes.CDLL(str(path))  # the folder stays open: the loader remembers this name
+    except OSError:
         os.close(folder)
+        raise
 
 
 def _require_private(status: os.stat_result, path: Path) -> None:
