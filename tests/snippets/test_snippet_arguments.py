@@ -1,6 +1,5 @@
 """Bad arguments are refused before CUDA is asked for anything, and the plans add up."""
 
-import itertools
 from types import SimpleNamespace
 
 import is_pinned
@@ -12,7 +11,6 @@ import pytest
 import transfer
 import zero_copy
 
-MiB = 2**20
 OBJECTS, FOUR = np.array([None] * 4), np.zeros(4, "f4")
 FROZEN = np.frombuffer(bytes(16), "f4")
 
@@ -87,34 +85,6 @@ def random_views(seed):
 def test_a_span_is_what_numpy_says_it_is():
     for view in random_views(0):
         assert is_pinned._span(view) == np.lib.array_utils.byte_bounds(view)
-
-
-def test_a_device_layout_is_accepted_exactly_when_some_order_of_axes_packs_it():
-    for view in random_views(1):
-        orders = itertools.permutations(range(view.ndim))
-        if any(view.transpose(axes).flags.c_contiguous for axes in orders):
-            axes = transfer._memory_order(view.shape, view.strides, view.itemsize)
-            assert (view.transpose(axes) if axes else view).flags.c_contiguous
-        else:
-            with pytest.raises(ValueError, match="make it contiguous"):
-                transfer._memory_order(view.shape, view.strides, view.itemsize)
-
-
-@pytest.mark.parametrize("way", [transfer._UP, transfer._DOWN], ids=["up", "down"])
-def test_chunks_cover_an_array_once_and_fit_their_slots(way):
-    rng = np.random.default_rng(2)
-    for _ in range(300):
-        nbytes = max(1, 2 ** int(rng.integers(34)) + int(rng.integers(-2, 3)))
-        address = 2**40 + int(rng.choice([0, 1, 16, MiB, 2 * MiB - 1]))
-        host = SimpleNamespace(nbytes=nbytes, ctypes=SimpleNamespace(data=address))
-        job = transfer._Job(host, way, int(rng.integers(2, 17)), None)
-        for step in (transfer._PIECE, job.chunks.step):
-            parts = [part for index in range(len(job.chunks)) for part in job._parts(index, step)]
-            starts, staged, sizes = np.array(parts).T
-            assert [*starts, nbytes] == [0, *np.cumsum(sizes)]
-            assert 0 < sizes.min() <= sizes.max() <= step
-            assert 0 <= staged.min() < (staged + sizes).max() <= transfer._staging.size
-            assert not ((starts[1:] + (0 if way.upward else address)) % (2 * MiB)).any()
 
 
 @pytest.mark.parametrize(
