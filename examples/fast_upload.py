@@ -3,7 +3,10 @@
 # dependencies = ["numba-cuda[cu13]>=0.30,<0.31", "numpy<2.5"]
 # tool.pagelocked = { peers = ["cupy", "jax", "torch"] }
 # ///
-"""What is the fastest way to get an ordinary NumPy array onto the GPU? Needs transfer.py."""
+"""What is the fastest way to get an ordinary NumPy array onto the GPU?
+
+Needs transfer.py and transfer.c.
+"""
 
 import importlib
 import os
@@ -74,15 +77,14 @@ CACHING = "new, .*(PyTorch|CuPy|JAX)"  # the ways whose pools must be filled at 
 def measure() -> dict[str, Any]:
     if sys.platform != "linux":
         return {"not_applicable": "It uses Linux's calls to choose its cores."}
-    largest = size_that_fits(2**32)
     cupy, jax, torch = map(optional, ["cupy", "jax", "torch"])
     ways = contenders(cupy, jax, torch)
     wraps: dict[str, Any] = {  # turn `out` into a library's own type, untimed
         "CuPy": lambda out: cupy.asarray(out),
         "PyTorch": lambda out: torch.as_tensor(out, device="cuda"),
     }
-    nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
-    data = random_data(largest)
+    nbytes, samples, cursor = size_that_fits(2**30), defaultdict(list), 0
+    data = random_data(nbytes)
     expected, wrong = cuda.to_device(data), cuda.to_device(np.zeros(1))
     device = cuda.device_array_like(data)
     check_and_poison[1024, 256](device, device, wrong)
@@ -95,7 +97,7 @@ def measure() -> dict[str, Any]:
         copy, wrap = ways[way], wraps.get(way.split()[-1], lambda array: array)
         length, calls, results = size // 4, [], []
         for _ in range(min(8 if size > 2**16 else 16, max(1, nbytes // 4 // size))):
-            cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
+            cursor = (cursor // length + 1) * length % data.size
             part = slice(cursor, cursor + length)
             calls.append((source[part], wrap(device[part]), part))
         cuda.synchronize()
@@ -109,26 +111,30 @@ def measure() -> dict[str, Any]:
                 results.append((result if way.startswith("new") else device[part], part))
             if size == nbytes // 4 and series == way:  # at this size, a turn is one call
                 samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
+        rest_after(way)
         for result, part in results:
             check_and_poison[1024, 256](cuda.as_cuda_array(result), expected[part], wrong)
         assert not wrong.copy_to_host()[0], f"wrong bytes from {way}"
 
-    threads = ThreadPoolExecutor(16)
-    slots = np.ones((min(12, len(os.sched_getaffinity(0))), 2**19), np.int32)
+    def quarter(volume: np.ndarray) -> np.ndarray:
+        """One row in four, each of 1 MiB."""
+        return volume.reshape(-1, 4, min(2**18, volume.size // 16))[:, 1]
 
-    def copy_alone(series: str) -> None:
-        """What the cores can copy with no GPU involved, each into one small buffer."""
-        pieces = iter(data[: nbytes // 4].reshape(-1, slots.shape[1]))
+    expected_rows = cuda.to_device(quarter(data).ravel())
 
-        def fill(slot: np.ndarray) -> None:
-            for piece in pieces:
-                np.copyto(slot, piece)
-
+    def send_slice(way: str, series: str, volume: np.ndarray) -> None:
+        rows, flat = quarter(volume), device[: expected_rows.size]
+        out = wraps.get(way.split()[-1], lambda array: array)(flat.reshape(rows.shape))
         start = time.perf_counter()
-        list(threads.map(fill, slots))
-        samples[series, nbytes].append(time.perf_counter() - start)
+        ways[way](rows, out)
+        driver.cuStreamSynchronize(0)
+        samples[series, rows.nbytes].append(time.perf_counter() - start)
+        rest_after(way)
+        check_and_poison[1024, 256](flat, expected_rows, wrong)
+        assert not wrong.copy_to_host()[0], f"wrong bytes from {series}"
 
     sizes = sorted({*(4**n for n in range(6, 15) if 4**n < nbytes), nbytes // 4, nbytes})
+    pinned: Any = None
     for turn in range(1 + ROUNDS):
         if turn:
             pinned = cuda.pinned_array(nbytes // 4, np.int32)
@@ -143,23 +149,27 @@ def measure() -> dict[str, Any]:
                         take_turn(way, size, "warm-up")
                 elif sum(samples.get((way, size), [])) < ENOUGH:
                     take_turn(way, size, way)
-            time.sleep(0.02)  # PyTorch's threads spin for a while after their work
-        copy_alone("copying alone" if turn else "warm-up")
+        for way in filter(re.compile("existing, (upload|plain|tuned: PyTorch)").match, ways):
+            for kind, volume in [("pinned slice", pinned), ("slice", data)] if turn else []:
+                series = way.replace("existing", kind)
+                if sum(samples.get((series, nbytes // 4), [])) < ENOUGH:
+                    send_slice(way, series, volume)
         pinned = None
         cuda.current_context().memory_manager.deallocations.clear()
-    for way in ways:
-        if largest > nbytes and re.search("upload|numba", way):
-            take_turn(way, largest, way)
     for _ in range(3):
         release()
         take_turn("existing, upload", nbytes // 4, "first upload")
     for few in [count for count in (2, 4) if count < len(os.sched_getaffinity(0))]:
         for way in 2 * [w for w in ways if re.search("existing, (upload|tuned|plain: numba)", w)]:
             take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
-            time.sleep(0.02)
     kept = sorted(each for each in samples.items() if each[0][0] != "warm-up")
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in kept]
     return {"facts": {"array bytes": nbytes}, "timings": timings}
+
+
+def rest_after(way: str) -> None:
+    """Threads spin for a while after their work, and would slow the next way down."""
+    time.sleep(0.03 if "tuned: PyTorch" in way else 0.002)
 
 
 @cuda.jit

@@ -4,7 +4,7 @@
 # ///
 """Pin, copy or map? Times every strategy from start to finish, on workloads drawn at random.
 
-Needs pin.py, pinned_empty.py, transfer.py and zero_copy.py.
+Needs pin.py, pinned_empty.py, transfer.py, transfer.c and zero_copy.py.
 """
 
 import re

@@ -2,7 +2,10 @@
 # requires-python = ">=3.10"
 # dependencies = ["numba-cuda[cu13]>=0.30,<0.31", "numpy<2.5"]
 # ///
-"""When does pinning an array in place beat copying it as it is? Needs pin.py and transfer.py."""
+"""When does pinning an array in place beat copying it as it is?
+
+Needs pin.py, transfer.py and transfer.c.
+"""
 
 import mmap
 import re

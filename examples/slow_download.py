@@ -3,7 +3,10 @@
 # dependencies = ["numba-cuda[cu13]>=0.30,<0.31", "numpy<2.5"]
 # tool.pagelocked = { peers = ["cupy", "jax", "torch"] }
 # ///
-"""Why is the copy back from the GPU slower, and what is the fastest way? Needs transfer.py."""
+"""Why is the copy back from the GPU slower, and what is the fastest way?
+
+Needs transfer.py and transfer.c.
+"""
 
 import ctypes
 import importlib
@@ -83,7 +86,6 @@ CACHING = "download|left pinned"  # the ways that keep buffers, which must exist
 def measure() -> dict[str, Any]:
     if sys.platform != "linux":
         return {"not_applicable": "It uses Linux's calls to count faults and choose its cores."}
-    largest = size_that_fits(2**32)
     cupy, jax, torch = map(optional, ["cupy", "jax", "torch"])
     ways = contenders(cupy, jax, torch)
     wraps: dict[str, Any] = {  # turn `device` into a library's own type, untimed
@@ -92,8 +94,8 @@ def measure() -> dict[str, Any]:
         "PyTorch": lambda device: torch.as_tensor(device, device="cuda"),
     }
     check = partial(check_and_poison, ctypes.CDLL(None).memcmp)
-    nbytes, samples, cursor = min(largest, 2**30), defaultdict(list), 0
-    data = random_data(largest)
+    nbytes, samples, cursor = size_that_fits(2**30), defaultdict(list), 0
+    data = random_data(nbytes)
     device, pageable, checkers = cuda.to_device(data), np.empty_like(data), ThreadPoolExecutor(16)
     list(checkers.map(lambda piece: np.copyto(piece, 0), np.split(pageable, 16)))
     facts = {"array bytes": nbytes}
@@ -106,7 +108,7 @@ def measure() -> dict[str, Any]:
         copy, wrap = ways[way], wraps.get(way.split()[-1], lambda array: array)
         length, calls, results = size // 4, [], []
         for _ in range(min(8 if size > 2**16 else 16, max(1, nbytes // 4 // size))):
-            cursor = (cursor // length + 1) * length % (max(size, nbytes) // 4)
+            cursor = (cursor // length + 1) * length % data.size
             part = slice(cursor, cursor + length)
             calls.append((wrap(device[part]), target[part], part))
         cuda.synchronize()
@@ -119,6 +121,7 @@ def measure() -> dict[str, Any]:
             if size == nbytes // 4 and series == way:  # at this size, a turn is one call
                 samples[f"CPU time, {way}", size].append(time.process_time() - cpu)
                 facts[f"faults, {way}"] = page_faults() - faults
+        rest_after(way)
         for result, part in results:
             count = min(16, max(1, size // 2**22))
             pieces = [np.split(array, count) for array in (np.asarray(result), data[part])]
@@ -140,19 +143,28 @@ def measure() -> dict[str, Any]:
                         take_turn(way, size, "warm-up")
                 elif sum(samples.get((way, size), [])) < ENOUGH:
                     take_turn(way, size, way)
-            time.sleep(0.02)  # PyTorch's threads spin for a while after their work
         pinned = None
         cuda.current_context().memory_manager.deallocations.clear()
-    for way in ways:
-        if largest > nbytes and re.search("download|numba", way):
-            take_turn(way, largest, way)
+    if torch:
+        images = wraps["PyTorch"](device[: nbytes // 16]).view(-1, 16, 16, 64)
+        for layout in ROUNDS * ["contiguous", "channels-last"]:
+            tensor = images if layout == "contiguous" else images.permute(0, 3, 1, 2)
+            start = time.perf_counter()
+            array = download(tensor)
+            samples[f"{layout} PyTorch tensor", array.nbytes].append(time.perf_counter() - start)
+            array = array if layout == "contiguous" else array.transpose(0, 2, 3, 1)
+            assert check(array.ravel(), data[: array.size]), f"wrong bytes from a {layout} tensor"
     for few in [count for count in (2, 4) if count < len(os.sched_getaffinity(0))]:
         for way in [w for w in ways if re.search(", (download|tuned|plain: numba)", w)]:
             take_turn(way, nbytes // 4, f"{few} cores, {way}", cores=few)
-            time.sleep(0.02)
     kept = sorted(each for each in samples.items() if each[0][0] != "warm-up")
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in kept]
     return {"facts": facts, "timings": timings}
+
+
+def rest_after(way: str) -> None:
+    """Threads spin for a while after their work, and would slow the next way down."""
+    time.sleep(0.03 if "tuned: PyTorch" in way else 0.002)
 
 
 def page_faults() -> int:

@@ -10,6 +10,7 @@ import copy
 import ctypes
 import functools
 import hashlib
+import math
 import mmap
 import operator
 import os
@@ -21,7 +22,7 @@ import sys
 import tempfile
 import warnings
 from array import array as packed_integers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -35,7 +36,6 @@ _PAUSE_AFTER_MS = 200  # the engine then returns for a moment, so that Ctrl-C is
 _PAUSED, _MOST_THREADS, _LAST_DEFAULT_STREAM = -1, 16, 2
 _CONTAINERS = dict, list, tuple
 _NO_OUT: Any = object()
-_Span = tuple[int, int, int, int, int, int]  # a `transfer_span`
 
 
 def upload(host: Any, out: Any = None, *, threads: int | None = None, stream: Any = None) -> Any:
@@ -127,10 +127,12 @@ def _from_tensor(tensor: Any) -> _Array:
         address = 0
     if tensor.is_quantized or tensor.is_nested or (not address and tensor.numel()):
         raise TypeError("A sparse, quantized, nested or distributed tensor cannot be copied.")
-    if tensor.is_conj() or tensor.is_neg():
+    shape, dtype, is_contiguous = tensor.shape, tensor.dtype, tensor.is_contiguous()
+    # Asking lets go of Python's lock. Only `conj()` is lazy, and its `imag`, which has gaps.
+    may_be_lazy = dtype.is_complex or not is_contiguous or tensor.numel() == 1
+    if may_be_lazy and (tensor.is_conj() or tensor.is_neg()):
         raise ValueError("The tensor is a lazy view: call .resolve_conj().resolve_neg() on it.")
-    shape, dtype = tensor.shape, tensor.dtype
-    if tensor.is_contiguous():
+    if is_contiguous:
         return _Array(tensor, address, shape, None, dtype, True)
     strides = tuple(step * dtype.itemsize for step in tensor.stride())
     repeats = any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
@@ -289,13 +291,11 @@ def _new_on_host(like: _Array, dtype: Any) -> Any:
     return tensor
 
 
-def _spans(host: _Array, device: _Array, shortest_row: int) -> list[_Span] | None:
-    """The rows that are contiguous at both ends, or None if those are too short."""
+def _spans(host: _Array, device: _Array, least_row: int, least_span: int) -> list[int] | None:
+    """Rows that are contiguous at both ends, as `transfer_span`s' fields. None if too short."""
     row = host.dtype.itemsize
     if not (host.strides or device.strides):
-        for length in host.shape:
-            row *= length
-        return [(host.address, device.address, row, 1, 0, 0)]
+        return [host.address, device.address, math.prod(host.shape) * row, 1, 0, 0]
     every_axis = zip(device.steps(), host.steps(), host.shape, strict=True)
     axes = sorted((axis for axis in every_axis if axis[2] > 1), reverse=True)
     if axes and axes[-1][0] <= 0:
@@ -305,17 +305,17 @@ def _spans(host: _Array, device: _Array, shortest_row: int) -> list[_Span] | Non
     device_pitch, host_pitch, rows = axes.pop() if axes else (0, 0, 1)
     while axes and axes[-1][:2] == (rows * device_pitch, rows * host_pitch):
         rows *= axes.pop()[2]
-    if (rows > 1 and row < shortest_row) or (axes and row * rows < 64 * shortest_row):
+    if (rows > 1 and row < least_row) or (axes and row * rows < least_span):
         return None
     starts = [(host.address, device.address)]
     for there, here, length in axes:
         starts = [(h + n * here, d + n * there) for h, d in starts for n in range(length)]
-    return [(*start, row, rows, host_pitch, device_pitch) for start in starts]
+    return [field for start in starts for field in (*start, row, rows, host_pitch, device_pitch)]
 
 
-def _skips_bytes(dtype: np.dtype) -> bool:
+def _has_gaps(dtype: Any) -> bool:
     """What looks like padding may be the other fields of a view such as `records[["x"]]`."""
-    names = dtype.names
+    names = getattr(dtype, "names", None)
     return names is not None and sum(dtype[name].itemsize for name in names) < dtype.itemsize
 
 
@@ -330,8 +330,13 @@ class _Transfer:
             raise ValueError(f"`threads` must be at least 1, not {threads}.")
         self.upward, self.threads, self.stream = upward, threads, stream
         self.handle = None if stream is None else _stream_handle(stream)
-        # By destination, so that tied weights are written once: the spans, both ends, and `out`.
-        self.copies: dict[Any, tuple[list[_Span], _Array, _Array, _Array]] = {}
+        self.tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+        # These two are by destination, so that tied weights are written once.
+        self.spans: dict[Any, Sequence[int]] = {}
+        self.unpacking: dict[Any, tuple[Any, Any]] = {}  # a host array, and its values
+        self.in_use: list[_Array] = []
+        self.written_tensors: list[Any] = []
+        self.named_streams: set[int] = set()
         self.results: dict[Any, tuple[Any, _Array]] = {}  # by source, so that they stay tied
 
     def add_upload(self, host: _Array, out: Any, keep_library: bool) -> Any:
@@ -349,12 +354,7 @@ class _Transfer:
         if not (host := _on_host(out)):
             kind = type(out).__name__
             raise TypeError(f"`out` must be a NumPy array or a CPU tensor, not {kind}.")
-        self._add(
-            host,
-            device,
-            host,
-            not is_new and isinstance(host.dtype, np.dtype) and _skips_bytes(host.dtype),
-        )
+        self._add(host, device, host, must_pack=not is_new and _has_gaps(host.dtype))
         return out
 
     def run_on_tree(self, tree: Any, out: Any) -> Any:
@@ -363,32 +363,30 @@ class _Transfer:
         return result
 
     def run(self) -> None:
-        spans, streams = [], set()
-        for rows, _, device, out in self.copies.values():
-            spans += rows
-            streams.add(device.stream or 0)
-            if not isinstance(out.dtype, np.dtype):  # or a backward pass would use the new values
-                sys.modules["torch"].autograd.graph.increment_version(out.owner)
-        stream = self.handle
+        if self.written_tensors:  # or a backward pass would use the new values, and not know
+            mark_as_changed = sys.modules["torch"].autograd.graph.increment_version
+            for tensor in self.written_tensors:
+                mark_as_changed(tensor)
+        stream, named = self.handle, self.named_streams
         # CuPy names a default stream even if another one did the writing.
-        if stream is None and len(streams) == 1 and max(streams) > _LAST_DEFAULT_STREAM:
-            stream = streams.pop()
-        if spans and (engine := _engine()):
-            _copy_natively(engine, spans, self.upward, self.threads, stream)
+        if stream is None and len(named) == 1 and max(named) > _LAST_DEFAULT_STREAM:
+            stream = max(named)
+        table = packed_integers("q", [*chain.from_iterable(self.spans.values())])
+        if table and (engine := _engine()):
+            _copy_natively(engine, table, self.upward, self.threads, stream)
         else:
-            _copy_plainly(spans, self.upward, stream)
-        for _, host, _, out in () if self.upward else self.copies.values():
-            if host is not out:
-                _assign(out.owner, host.owner)
+            _copy_plainly(table, self.upward, stream)
+        for destination, values in self.unpacking.values():
+            _assign(destination, values)
 
     def _add(self, host: _Array, device: _Array, out: _Array, must_pack: bool = False) -> None:
         _check_match(host, device, out)
         if 0 in host.shape:
             return
         shortest = 2**18 if host.strides and not _engine() else _SHORTEST_ROW
-        if must_pack or not (spans := _spans(host, device, shortest)):
+        if must_pack or not (spans := _spans(host, device, shortest, 64 * shortest)):
             packed: Any = _on_host(_new_on_host(device, host.dtype))
-            if not (spans := _spans(packed, device, _SHORTEST_ROW)):
+            if not (spans := _spans(packed, device, _SHORTEST_ROW, _SHORTEST_ROW)):
                 raise ValueError(
                     "The device array is reversed, broadcast or strided in short rows: "
                     "make it contiguous."
@@ -396,9 +394,40 @@ class _Transfer:
             if self.upward:
                 _assign(packed.owner, host.owner)
             host = packed
-        self.copies[out[1:5]] = spans, host, device, out
+        key = out[1:5] if out.strides else (out.address, math.prod(out.shape) * out.dtype.itemsize)
+        self.spans[key] = spans
+        self.unpacking.pop(key, None)
+        if not self.upward and host is not out:
+            self.unpacking[key] = out.owner, host.owner
+        self.in_use += host, device
+        self.named_streams.add(device.stream or 0)
+        if not isinstance(out.dtype, np.dtype):
+            self.written_tensors.append(out.owner)
+
+    def _add_plain_tensors(self, source: Any, out: Any) -> bool:
+        """A short cut, since `_add` takes longer than copying a small tensor. False if unsure."""
+        host, device = (source, out) if self.upward else (out, source)
+        dtype, shape = host.dtype, host.shape
+        if not (host.is_cpu and device.is_cuda and device.dtype is dtype and not dtype.is_complex):
+            return False
+        if host.is_quantized or not (host.is_contiguous() and device.is_contiguous()):
+            return False
+        here, there, size = host.data_ptr(), device.data_ptr(), host.nbytes
+        if not (here and there and size > dtype.itemsize and device.shape == shape):
+            return False
+        self.spans[key := (there if self.upward else here, size)] = here, there, size, 1, 0, 0
+        self.unpacking.pop(key, None)
+        self.named_streams.add(0)
+        self.written_tensors.append(out)
+        return True
 
     def _add_tree(self, tree: Any, out: Any, path: tuple[Any, ...]) -> Any:
+        if type(tree) is type(out) is self.tensor_class:
+            try:
+                if self._add_plain_tensors(tree, out):
+                    return out
+            except RuntimeError:  # sparse or nested, which the long way explains
+                pass
         if not isinstance(tree, _CONTAINERS):
             try:
                 return self._add_leaf(tree, out)
@@ -454,7 +483,7 @@ class _Transfer:
             verb = "upload" if self.upward else "download"
             raise TypeError(f"`out` has an array here, but `tree` has none to {verb}.")
         _check_match(source, target, target)
-        self.copies[target[1:5]] = [], source, target, target
+        self.unpacking[target[1:5]] = target.owner, source.owner
         return out
 
     def _new_on_gpu(self, host: _Array, keep_library: bool) -> Any:
@@ -520,15 +549,14 @@ def _stream_handle(stream: Any) -> int:
 
 
 def _copy_natively(
-    engine: Any, spans: list[_Span], upward: bool, threads: int | None, stream: int | None
+    engine: Any, table: packed_integers, upward: bool, threads: int | None, stream: int | None
 ) -> None:
     if threads is None and (quota := min(_cpu_quotas(), default=_MOST_THREADS)) < _MOST_THREADS:
         threads = min(quota, len(os.sched_getaffinity(0)))
     count = min(threads or 0, _MOST_THREADS)
     options = _Options(stream, stream is not None, count, _PAUSE_AFTER_MS)
-    table = packed_integers("q", chain.from_iterable(spans))
     call = engine.transfer_upload if upward else engine.transfer_download
-    while (error := call(table.buffer_info()[0], len(spans), options)) == _PAUSED:
+    while (error := call(table.buffer_info()[0], len(table) // 6, options)) == _PAUSED:
         pass
     if error:
         _fail(driver.CUresult(error))
@@ -626,8 +654,9 @@ def _warn_once(cause: str) -> None:
     warnings.warn(f"{cause}: using plain, slower copies.", RuntimeWarning, stacklevel=1)
 
 
-def _copy_plainly(spans: list[_Span], upward: bool, stream: int | None) -> None:
-    for host, device, size, rows, host_pitch, device_pitch in spans:
+def _copy_plainly(table: Sequence[int], upward: bool, stream: int | None) -> None:
+    for at in range(0, len(table), 6):
+        host, device, size, rows, host_pitch, device_pitch = table[at : at + 6]
         with _owner_of(device) as context:
             carrier = stream or 0
             if stream is not None:

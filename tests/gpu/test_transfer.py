@@ -9,7 +9,7 @@ from transfer import download, upload
 pytestmark = pytest.mark.gpu
 
 each_path = pytest.mark.parametrize(
-    "shape", [(40, 30), (140, 110), (4200, 2002)], ids=["direct", "small", "staged"]
+    "shape", [(40, 30), (240, 210), (2100, 2002)], ids=["direct", "one thread", "threads"]
 )
 
 
@@ -124,7 +124,7 @@ def test_a_mismatch_is_refused_before_anything_is_written(host):
     assert not device.copy_to_host().any()
 
 
-def test_a_numba_array_with_gaps_or_repeats_is_refused():
+def test_a_numba_array_with_short_rows_or_repeats_is_refused():
     matrix = cuda.to_device(noise((8, 8)))
     repeated = cuda.to_device(np.broadcast_to(noise(8), (8, 8)))
     for device in (matrix[:, ::2], matrix[::-1], repeated):
@@ -153,17 +153,23 @@ def test_memory_from_a_stream_ordered_pool():
     assert same(download(upload(host, out)), host)
 
 
-def test_tensors_that_numpy_cannot_stand_for_are_explained():
-    torch = pytest.importorskip("torch")
-    half = torch.ones(4, dtype=torch.bfloat16, device="cuda")
-    with pytest.raises(TypeError, match="bfloat16"):
-        download(half)
-    assert download(half.view(torch.int16)).tolist() == [0x3F80] * 4
-    learning = torch.ones(4, device="cuda", requires_grad=True)
-    with pytest.raises(RuntimeError, match="detach"):
-        upload(np.zeros(4, "f4"), learning)
-    assert download(learning.detach()).tolist() == [1] * 4
-    with pytest.raises((ValueError, RuntimeError), match="resolve_conj"):
-        download(torch.full((4,), 1j, device="cuda").conj())
-    with pytest.raises(TypeError, match="on the GPU"):
-        download(torch.ones(4))
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("row", [100, 4099, MiB + 1])
+def test_slices_with_long_rows_at_either_end(row, pinned):
+    data = noise((3, 5, 3, row))
+    host = (cuda.pinned_array if pinned else np.empty)(data.shape, "u1")
+    for here, there in [(np.s_[:, :, 1], np.s_[:, :, 2]), (np.s_[::-1, 1:4, 0], np.s_[:, 2:, 1])]:
+        host[...], expected = data, np.zeros_like(data)
+        device, expected[there] = cuda.to_device(expected), data[here]
+        upload(host[here], device[there])
+        assert same(device.copy_to_host(), expected)
+        host[...] = expected[...] = 0
+        download(device[there], host[here])
+        expected[here] = data[here]
+        assert same(host, expected)
+
+
+def test_a_field_that_is_a_big_endian_array():
+    host = np.zeros(3, [("id", "<i4"), ("values", ">f4", 2)])
+    host["values"] = [1.5, 2.5]
+    assert upload(host).view("f4").copy_to_host().tolist() == [0, 1.5, 2.5] * 3

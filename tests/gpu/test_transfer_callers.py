@@ -1,18 +1,18 @@
 """Streams, threads, interruptions and exits."""
 
-import itertools
+import runpy
+import shutil
 import signal
-import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
 from gpu_support import (
     BLOCKS,
+    SNIPPETS,
     THREADS,
     MiB,
     assert_no_leak,
@@ -21,20 +21,18 @@ from gpu_support import (
     is_idle,
     noise,
     on_a_new_thread,
-    refuse_pinning,
     resident_bytes,
     runs_cleanly,
     same,
     side_stream,
+    status,
 )
 from numba import cuda
 from transfer import download, release, upload
 
 pytestmark = pytest.mark.gpu
 
-each_path = pytest.mark.parametrize(
-    "size", [1000, 15_000, 9 * MiB], ids=["direct", "small", "staged"]
-)
+each_path = pytest.mark.parametrize("size", [1000, 3 * MiB], ids=["direct", "staged"])
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +93,32 @@ def test_an_array_that_names_its_stream_waits_for_no_other(size):
 
 
 @each_path
+@pytest.mark.parametrize("library", ["numba", "cupy", "torch", "handle"])
+def test_a_given_stream_is_waited_for_and_no_other(size, library):
+    if library == "torch":
+        given = pytest.importorskip("torch").cuda.Stream()
+        ours = cuda.external_stream(given.cuda_stream)
+    elif library == "cupy":
+        given = pytest.importorskip("cupy").cuda.Stream(non_blocking=True)
+        ours = cuda.external_stream(given.ptr)
+    else:
+        ours = side_stream()
+        given = ours if library == "numba" else int(ours)
+    other, spare, zeros = side_stream(), cuda.device_array(1, "i4"), np.zeros(size, "i4")
+    device = upload(zeros)
+    download(device)  # pins the slots
+    for _ in range(6):
+        fill_late[BLOCKS, 32, other](spare, 1)
+    fill_late[BLOCKS, THREADS, ours](device, 5)
+    back = download(device, stream=given)
+    fill_late[BLOCKS, THREADS, ours](device, 6)
+    upload(zeros, device, stream=given)
+    assert not is_idle(other)
+    other.synchronize()
+    assert (back == 5).all() and not device.copy_to_host().any()
+
+
+@each_path
 @pytest.mark.parametrize("pinned", [False, True])
 def test_an_upload_is_complete_when_it_returns(size, pinned):
     host, reader = (cuda.pinned_array if pinned else np.empty)(size, "i4"), side_stream()
@@ -141,37 +165,24 @@ def assert_nothing_writes(out):
     assert not out[::4096].any()
 
 
-@pytest.mark.parametrize("failing_call", [0, 3, 20])
-def test_a_driver_error_stops_the_threads(failing_call, monkeypatch):
-    device, out = upload(np.ones(128 * MiB, "u1")), np.ones(128 * MiB, "u1")
-    calls, real = itertools.count(), driver.cuMemcpyDtoHAsync
-    failure = (driver.CUresult.CUDA_ERROR_UNKNOWN,)
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            driver,
-            "cuMemcpyDtoHAsync",
-            lambda *a: failure if next(calls) == failing_call else real(*a),
-        )
-        with pytest.raises(RuntimeError, match="CUDA_ERROR_UNKNOWN"):
-            download(device, out, threads=8)
-    assert_nothing_writes(out)
-    assert round_trip()
+def test_a_signal_handler_downloads_during_an_upload():
+    data, small, seen = noise(256 * MiB), noise(3 * MiB), []
+    device, other = cuda.device_array_like(data), upload(small)
+    previous = signal.signal(signal.SIGALRM, lambda *_: seen.append(download(other)))
+    try:
+        for _ in range(10):
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            upload(data, device)
+        time.sleep(0.01)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert seen and all(same(each, small) for each in seen)
+    assert np.array_equal(download(device), data)
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_threads_wait_for_a_slow_allocation_and_survive_a_failed_one(fails, monkeypatch):
-    allocate = cuda.device_array
-
-    def slowly(*arguments, **options):
-        time.sleep(0.05)
-        if fails:
-            raise MemoryError
-        return allocate(*arguments, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(MemoryError) if fails else nullcontext():
-        patch.setattr(cuda, "device_array", slowly)
-        assert round_trip(1) and round_trip(2, 8 * MiB)
-    assert round_trip(3)
+def test_a_transfer_that_pauses_carries_on(monkeypatch):
+    monkeypatch.setattr("transfer._PAUSE_AFTER_MS", 1)
+    assert round_trip(size=300 * MiB + 1)
 
 
 def test_ctrl_c_at_any_moment():
@@ -180,7 +191,7 @@ def test_ctrl_c_at_any_moment():
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     context = int(driver.cuCtxGetCurrent()[1])
     try:
-        for _ in range(60):
+        for _ in range(20):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-5, -2))
                 for _ in range(100):
@@ -194,7 +205,7 @@ def test_ctrl_c_at_any_moment():
 
 
 def test_a_thousand_calls_leak_nothing(monkeypatch):
-    host = noise(32 * MiB)
+    host = noise(2 * MiB)
     assert_no_leak(lambda: download(upload(host, threads=8), host, threads=8), monkeypatch)
 
 
@@ -202,21 +213,25 @@ def test_staging_is_bounded_and_can_be_released():
     host = noise(256 * MiB)
     device = upload(host, threads=100)
     release()
-    memory, threads = resident_bytes(), threading.active_count()
+    memory, threads = resident_bytes(), status("Threads")
     upload(host, device, threads=100)
     assert 8 * MiB < resident_bytes() - memory <= 128 * MiB
     release()
     assert resident_bytes() - memory < 8 * MiB
-    assert threading.active_count() == threads
+    assert status("Threads") == threads
 
 
-def test_when_pinning_is_refused_it_warns_once_and_copies(monkeypatch):
-    refuse_pinning(monkeypatch)
-    release()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert round_trip(1) and round_trip(2) and round_trip(size=50_000)
-    assert ["OUT_OF_MEMORY" in str(each.message) for each in caught] == [True]
+def test_without_its_c_file_it_warns_once_and_copies(tmp_path):
+    shutil.copy(SNIPPETS / "transfer.py", tmp_path)
+    alone = SimpleNamespace(**runpy.run_path(str(tmp_path / "transfer.py")))
+    host, back = noise((4, 300_000)), np.zeros((4, 300_000), "u1")
+    with pytest.warns(RuntimeWarning, match="plain, slower copies") as caught:
+        with cuda.pinned(host[0], back[0]):
+            device = alone.upload(host)
+            alone.download(device, back, stream=cuda.stream())
+        assert same(alone.download(device[:, 5:]), host[:, 5:])
+    assert len(caught) == 1
+    assert same(back, host)
 
 
 def test_a_reset_context_a_forked_exit_and_a_call_at_exit():

@@ -12,7 +12,7 @@ from pagelocked.rendering.evidence.figures import Evidence
 from pagelocked.sources.gpu_checks import unverified
 from pagelocked.units import size
 
-COSTS = ["allocate pinned", "free pinned", "register", "unregister"]
+COSTS = ["allocate pinned", "free pinned", "register?", "unregister?"]
 
 
 def link(file: RecordFile, root: str = "") -> markup.Safe:
