@@ -20,7 +20,9 @@ nav:
       - Portability: questions/portability.md
   - Copy faster:
       - The fastest upload: questions/fast-upload.md
+      - Upload a model: questions/upload-a-model.md
       - Slow downloads: questions/slow-download.md
+      - When the CPU is busy: questions/busy-cpu.md
       - Many small copies: questions/small-copies.md
       - Overlap copy and compute: questions/overlap-copy-and-compute.md
       - Files and weights: questions/memory-mapped-files.md

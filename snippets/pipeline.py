@@ -49,7 +49,8 @@ def _check_ends(source: np.ndarray, out: np.ndarray) -> None:
     for name, array in [("source", source), ("out", out)]:
         if array.dtype.hasobject:
             raise TypeError("An array of Python objects cannot be used on a GPU.")
-        if not (array.ndim and array.flags["C_CONTIGUOUS"] and array.dtype.isnative):
+        is_native = array.dtype == array.dtype.newbyteorder("=")  # `isnative` skips array fields
+        if not (array.ndim and array.flags["C_CONTIGUOUS"] and is_native):
             raise ValueError(f"`{name}` must have rows, in C order and native byte order.")
     if len(source) != len(out):
         raise ValueError(f"`source` has {len(source)} rows, and `out` has {len(out)}.")

@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
   void *stream;
   int use_stream;      // wait for `stream` and copy on it; otherwise wait for the whole context
-  int threads;         // counting the caller; by default one for each core, up to MOST_BY_DEFAULT
+  int threads;         // counting the caller; by default one for each core, up to 12 or 16
   int pause_after_ms;  // then return TRANSFER_PAUSED; the same arguments carry on from there
   int refusal;         // set to CUDA's error if no memory could be pinned, and copies were plain
   size_t moved;        // how far a paused transfer has come
@@ -59,21 +59,33 @@ int transfer_release(void);  // frees the ring and stops the threads, until they
 #include <time.h>
 #include <unistd.h>
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <emmintrin.h>
 #endif
 
-enum { KiB = 1 << 10, MiB = 1 << 20, HUGE_PAGE = 2 * MiB, SLOT = 4 * MiB };
-enum { MOST_SLOTS = 16, MOST_THREADS = 16, MOST_BATCHES = 8, SMALLEST_PIECE = 32 * KiB };
-enum { MOST_PIECES = MOST_SLOTS * SLOT / SMALLEST_PIECE };
-static const size_t RING_SLOTS = 12;
-static const size_t MOST_BY_DEFAULT = 12;
-static const size_t LARGEST_PIECE = 256 * KiB;
-static const size_t SMALLEST_BATCH = 512 * KiB;
-static const size_t BATCHES = 16;
-static const size_t PLAIN_UP = 16 * KiB;  // up to this, the driver's own staging is as quick
-static const size_t PLAIN_DOWN = 128 * KiB;
-static const size_t BYTES_PER_THREAD = 64 * KiB;
-static const size_t AWAKE_NS = 1000000;  // waking a thread costs more than a small copy does
+enum {
+  KiB = 1 << 10,
+  MiB = 1 << 20,
+  HUGE_PAGE = 2 * MiB,
+  PLAIN_UP = 16 * KiB,  // up to these sizes, the driver's own staging is as quick
+  PLAIN_DOWN = 128 * KiB,
+
+  SLOT = 4 * MiB,
+  CACHED_SLOTS = 3,  // few enough to stay in the shared cache
+  USUAL_SLOTS = 8,   // more than the cores' own caches hold, which the GPU is slow to reach into
+  MOST_SLOTS = 12,   // for a new array, whose pieces are huge pages
+
+  SMALLEST_PIECE = 32 * KiB,
+  LARGEST_PIECE = 256 * KiB,
+  MOST_PIECES = 2048,  // at least what the ring holds
+  SMALLEST_BATCH = 512 * KiB,
+  MOST_BATCHES = 8,
+
+  BYTES_PER_THREAD = 64 * KiB,
+  USUAL_THREADS = 12,
+  MOST_THREADS = 16,   // for a new array, whose page faults are more work to share
+  AWAKE_NS = 1000000,  // after its last piece, since waking costs more than a small copy does
+};
 
 // --- The driver ---
 
@@ -112,7 +124,7 @@ typedef struct {
   X(cuStreamSynchronize, , void *)
 #define DECLARE(name, version, ...) static int (*name)(__VA_ARGS__);
 DRIVER_CALLS(DECLARE)
-static bool has_driver;
+static bool has_driver, has_cldemote;
 
 #define TRY(call)                \
   do {                           \
@@ -172,6 +184,8 @@ typedef struct {
   void *stream;
   uint64_t deadline, first_piece;
   size_t piece, ring;  // in bytes
+  char *slots[MOST_SLOTS];
+  bool through_cache;
 } job;
 
 static size_t bytes_of(const transfer_span *span) { return span->row_bytes * span->rows; }
@@ -217,7 +231,8 @@ static int queue_copy(const job *job, const transfer_span *span, size_t offset, 
       continue;
     }
     copy_end here = {.kind = HOST_MEMORY, .host = host, .pitch = (size_t)host_pitch};
-    copy_end there = {.kind = UNIFIED_MEMORY, .device = device, .pitch = (size_t)span->device_pitch};
+    copy_end there = {.kind = UNIFIED_MEMORY, .device = device};
+    there.pitch = (size_t)span->device_pitch;
     copy_of_rows copy = {job->upward ? here : there, job->upward ? there : here, width, rows};
     TRY(cuMemcpy2DAsync(&copy, job->stream));
   }
@@ -242,6 +257,7 @@ static struct {
 static struct {
   char *mapping;
   int refusal;
+  size_t next_slot;
   struct {
     char *memory;
     uint64_t id;
@@ -265,32 +281,43 @@ static void wait_a_moment(void) {
   sched_yield();
 }
 
-// On x86-64, non-temporal stores spare reading the lines that they overwrite, and four lanes keep
-// more reads in flight than one. Mixing a line's loads with its stores can be many times slower.
-static void copy_bytes(char *to, const char *from, size_t size) {
+#ifdef __x86_64__
+// The GPU is slow to read a line from a core's own cache. So the line goes either straight to
+// RAM, or to the shared cache, which spares the RAM two passes but takes more of a core's time.
+static inline void copy_line(char *to, const char *from, bool through_cache) {
+  const __m128i *in = (const void *)from;
+  __m128i *out = (void *)to;
+  __m128i a = _mm_loadu_si128(in), b = _mm_loadu_si128(in + 1);  // with stores between the loads,
+  __m128i c = _mm_loadu_si128(in + 2), d = _mm_loadu_si128(in + 3);  // some offsets would crawl
+  __asm__("prefetcht1 1024(%0)" ::"r"(from));
+  if (through_cache) {
+    out[0] = a, out[1] = b, out[2] = c, out[3] = d;
+    __asm__("prefetchw 512(%0); cldemote -512(%0)" ::"r"(to));
+  } else {
+    _mm_stream_si128(out, a), _mm_stream_si128(out + 1, b);
+    _mm_stream_si128(out + 2, c), _mm_stream_si128(out + 3, d);
+  }
+}
+#endif
+
+static void copy_bytes(char *to, const char *from, size_t size, bool through_cache) {
   size_t done = 0;
 #ifdef __x86_64__
-  if (size >= 4 * KiB) {
+  if (size >= 4 * KiB) {  // in four lanes, which keep more reads in flight than one
     size_t head = -(uintptr_t)to % 64, lane = (size - head) / 256 * 64;
     memcpy(to, from, head);
-    for (size_t line = head; line < head + lane; line += 64) {
-      for (size_t at = line; at < line + 4 * lane; at += lane) {
-        const __m128i *in = (const void *)(from + at);
-        __m128i *out = (void *)(to + at), a = _mm_loadu_si128(in), b = _mm_loadu_si128(in + 1),
-                c = _mm_loadu_si128(in + 2), d = _mm_loadu_si128(in + 3);
-        _mm_prefetch((const char *)((uintptr_t)in + KiB), _MM_HINT_T1);
-        _mm_stream_si128(out, a), _mm_stream_si128(out + 1, b);
-        _mm_stream_si128(out + 2, c), _mm_stream_si128(out + 3, d);
-      }
-    }
+    for (size_t line = head; line < head + lane; line += 64)
+      for (size_t at = line; at < line + 4 * lane; at += lane)
+        copy_line(to + at, from + at, through_cache);
     done = head + 4 * lane;
   }
 #endif
+  (void)through_cache;
   memcpy(to + done, from + done, size - done);
 }
 
 static char *in_ring(const job *job, size_t position) {
-  return ring.slots[position % job->ring / SLOT].memory + position % SLOT;
+  return job->slots[position % job->ring / SLOT] + position % SLOT;
 }
 
 // False if there is none to take.
@@ -309,8 +336,8 @@ static bool copy_next_piece(void) {
       size_t offset = each->offset + at - each->position;
       char *host = address_of(span->host, span->host_pitch, span, offset);
       size = min(last - at, span->row_bytes - offset % span->row_bytes);
-      if (job->upward) copy_bytes(in_ring(job, at), host, size);
-      else copy_bytes(host, in_ring(job, at), size);
+      if (job->upward) copy_bytes(in_ring(job, at), host, size, job->through_cache);
+      else copy_bytes(host, in_ring(job, at), size, false);
     }
   }
 #ifdef __x86_64__
@@ -400,14 +427,22 @@ static int pin_slot(size_t slot) {
   return error;
 }
 
-// How many of the slots that are wanted can be used. After a refusal it asks for no more.
-static size_t pin_slots(size_t wanted) {
-  size_t slot = 0;
-  for (allocation found; slot < wanted; slot++) {
-    if (look_up_slot(slot, &found)) break;
-    if (!ring.slots[slot].memory && (ring.refusal || (ring.refusal = pin_slot(slot)))) break;
+// Gives the job the slots that it needs, or those that can be pinned. After a refusal it asks for
+// no more. A job starts where the last one ended, on lines that have left the cores' caches.
+static void take_slots(job *job, size_t end) {
+  size_t all = job->piece == HUGE_PAGE ? MOST_SLOTS : USUAL_SLOTS;
+  if (job->through_cache) all = CACHED_SLOTS;
+  bool rotates = !job->through_cache && end >= SMALLEST_BATCH;
+  size_t slot = rotates ? ring.next_slot : 0;
+  job->ring = 0;
+  for (size_t tried = 0; tried < all && job->ring < end; tried++, slot++) {
+    allocation found;
+    if (look_up_slot(slot %= all, &found)) break;
+    if (!ring.slots[slot].memory && (ring.refusal || (ring.refusal = pin_slot(slot)))) continue;
+    job->slots[job->ring / SLOT] = ring.slots[slot].memory;
+    job->ring += SLOT;
   }
-  return slot;
+  if (rotates) ring.next_slot = slot;
 }
 
 static int unpin_slot(size_t slot) {
@@ -438,8 +473,8 @@ static size_t power_of_two(size_t near, size_t least, size_t most) {
 }
 
 // Gives each part its position, and returns where the last one ends.
-static size_t lay_out(job *job, size_t threads) {
-  job->piece = power_of_two(job->bytes / threads / 8, SMALLEST_PIECE, LARGEST_PIECE);
+static size_t lay_out(job *job) {
+  job->piece = power_of_two(job->bytes / 100, SMALLEST_PIECE, LARGEST_PIECE);
   size_t end = 0;
   for (part *each = job->parts; each < job->parts + job->count; each++) {
     if (!job->upward && job->bytes >= 16 * HUGE_PAGE && lacks_pages(each)) {
@@ -470,7 +505,8 @@ static int queue_batch(const job *job, size_t start, size_t stop) {
 // `*end` is lowered if time runs out. Everything here counts in pieces.
 static int pump(job *job, size_t *end) {
   size_t total = (*end + job->piece - 1) / job->piece, room = job->ring / job->piece;
-  size_t batch = power_of_two(*end / BATCHES, max(SMALLEST_BATCH, job->piece), SLOT) / job->piece;
+  size_t largest = job->through_cache ? SLOT / 2 : SLOT;
+  size_t batch = power_of_two(*end / 16, max(SMALLEST_BATCH, job->piece), largest) / job->piece;
   size_t offered = 0, copied = 0, queued = 0, landed = 0, first = job->first_piece = pool.limit;
   bool needs_events = !job->upward || total > room;
   void *events[MOST_BATCHES] = {0};
@@ -512,21 +548,22 @@ static int pump(job *job, size_t *end) {
   return error;
 }
 
-static size_t count_threads(size_t bytes, int asked) {
-  size_t useful = min(max(bytes / BYTES_PER_THREAD, 1), MOST_THREADS);
+static size_t count_threads(const job *job, int asked) {
+  size_t useful = min(max(job->bytes / BYTES_PER_THREAD, 1), MOST_THREADS);
   if (asked > 0 || useful == 1) return min(useful, max((size_t)asked, 1));
   cpu_set_t cores;  // too small only for a machine that has cores to spare
-  if (sched_getaffinity(0, sizeof cores, &cores)) return min(useful, MOST_BY_DEFAULT);
-  return min(useful, min((size_t)CPU_COUNT(&cores), MOST_BY_DEFAULT));
+  if (!sched_getaffinity(0, sizeof cores, &cores)) useful = min(useful, (size_t)CPU_COUNT(&cores));
+  return job->piece == HUGE_PAGE ? useful : min(useful, USUAL_THREADS);
 }
 
 // For the caller whose turn it is. Leaves `*moved` at 0 if there is no ring.
 static int copy_through_ring(job *job, transfer_options *options, size_t *moved) {
-  size_t threads = count_threads(job->bytes, options->threads), end = lay_out(job, threads);
+  size_t end = lay_out(job), threads = count_threads(job, options->threads);
+  job->through_cache = job->upward && has_cldemote && threads >= 8 && end > SLOT;
   int error = 0;
   pool.has_job = true;
   start_workers(threads - 1);
-  job->ring = SLOT * pin_slots(min((end + SLOT - 1) / SLOT, RING_SLOTS));
+  take_slots(job, end);
   if (job->ring) error = pump(job, &end);
   else options->refusal = ring.refusal, end = 0;
   pool.has_job = false;
@@ -582,9 +619,13 @@ static int wait_for_earlier_work(job *job, void *context, const transfer_options
   job->stream = NULL;
   if (options->use_stream) {
     void *owner = context;
-    if ((uintptr_t)options->stream > LAST_DEFAULT_STREAM) TRY(cuStreamGetCtx(options->stream, &owner));
+    if ((uintptr_t)options->stream > LAST_DEFAULT_STREAM)
+      TRY(cuStreamGetCtx(options->stream, &owner));
     TRY(cuStreamSynchronize(options->stream));
-    if (owner == context) return job->stream = options->stream, 0;
+    if (owner == context) {
+      job->stream = options->stream;
+      return 0;
+    }
   }
   return cuCtxSynchronize();
 }
@@ -626,7 +667,11 @@ static void forget_after_fork(void) {
   pthread_mutex_init(&turn, NULL);
 }
 
-static void find_driver(void) {
+static void set_up(void) {
+#ifdef __x86_64__
+  unsigned other, features;
+  has_cldemote = __get_cpuid_count(7, 0, &other, &other, &features, &other) && features >> 25 & 1;
+#endif
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
 #define FIND(name, version, ...) &&(*(void **)&name = dlsym(library, #name #version))
   has_driver = library DRIVER_CALLS(FIND) && !pthread_atfork(NULL, NULL, forget_after_fork);
@@ -635,11 +680,12 @@ static void find_driver(void) {
 static int transfer(bool upward, const transfer_span *spans, size_t count,
                     transfer_options *options) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, find_driver);
+  pthread_once(&once, set_up);
   if (!has_driver) return NO_DEVICE;
   job job = {.upward = upward, .parts = calloc(count + 1, sizeof(part)), .deadline = UINT64_MAX};
   if (!job.parts) return OUT_OF_MEMORY;
-  if (options->pause_after_ms > 0) job.deadline = now() + 1000000 * (uint64_t)options->pause_after_ms;
+  if (options->pause_after_ms > 0)
+    job.deadline = now() + 1000000 * (uint64_t)options->pause_after_ms;
   int error = 0;
   for (size_t at = 0, skip = options->moved, moved = 0; !error; skip += moved) {
     while (at < count && skip >= bytes_of(&spans[at])) skip -= bytes_of(&spans[at++]);

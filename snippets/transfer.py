@@ -35,6 +35,7 @@ _SHORTEST_ROW = 64  # bytes; an array with shorter ones is packed first
 _PAUSE_AFTER_MS = 200  # the engine then returns for a moment, so that Ctrl-C is heard
 _PAUSED, _MOST_THREADS, _LAST_DEFAULT_STREAM = -1, 16, 2
 _CONTAINERS = dict, list, tuple
+_SIMPLE_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + "efdFD"))
 _NO_OUT: Any = object()
 
 
@@ -43,6 +44,10 @@ def upload(host: Any, out: Any = None, *, threads: int | None = None, stream: An
 
     A new one is numba's, or PyTorch's for a tensor of a dtype that NumPy lacks.
     """
+    if threads is None and stream is None and _is_simple(host):
+        out = _new_numba_array(host.shape, host.dtype, "C") if out is None else out
+        if _copy_simply(host, _on_gpu(out, None), True):
+            return out
     transfer = _Transfer(True, threads, stream)
     out = transfer.add_upload(_source_on_host(host), out, keep_library=False)
     transfer.run()
@@ -56,9 +61,13 @@ def download(
 
     A new one is NumPy's, or PyTorch's for a tensor of a dtype that NumPy lacks.
     """
-    transfer = _Transfer(False, threads, stream)
-    if not (source := _on_gpu(device, transfer.handle)):
+    if not (source := _on_gpu(device, None if stream is None else _stream_handle(stream))):
         raise TypeError(f"`device` must be an array on the GPU, not {type(device).__name__}.")
+    if threads is None and stream is None and isinstance(source.dtype, np.dtype):
+        host = np.empty(source.shape, source.dtype) if out is None and not source.strides else out
+        if _is_simple(host) and _copy_simply(host, source, False):
+            return host
+    transfer = _Transfer(False, threads, stream)
     out = transfer.add_download(source, out, keep_library=False)
     transfer.run()
     return out
@@ -95,7 +104,7 @@ class _Array(NamedTuple):
     strides: tuple[int, ...] | None  # in bytes; None for C order
     dtype: Any  # NumPy's or PyTorch's
     writable: bool
-    stream: int | None = None  # the one that it names
+    stream: int | None = None  # one of its own, if it names any
     capsule: Any = None  # DLPack's hold on the memory
 
     def steps(self) -> tuple[int, ...]:
@@ -164,9 +173,9 @@ def _on_gpu(array: Any, stream: int | None) -> _Array | None:
         return None
     if not isinstance(dtype, np.dtype):
         fields = interface.get("descr", ())
-        named, dtype = dtype, np.dtype(fields if len(fields) > 1 else interface["typestr"])
+        given, dtype = dtype, np.dtype(fields if len(fields) > 1 else interface["typestr"])
         if dtype.kind == "V" and not dtype.names:
-            raise TypeError(f"NumPy has no {named or dtype}: view the array as integers.")
+            raise TypeError(f"NumPy has no {given or dtype}: view the array as integers.")
     if dtype.hasobject or interface.get("mask") is not None:
         raise TypeError("The device array holds Python objects or a mask, which cannot be copied.")
     strides = interface.get("strides")
@@ -174,7 +183,9 @@ def _on_gpu(array: Any, stream: int | None) -> _Array | None:
         strides = array.strides  # numba's interface calls a broadcast array contiguous
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     strides = tuple(strides) if strides else None
-    return _Array(array, address, shape, strides, dtype, not read_only, interface.get("stream"))
+    named = interface.get("stream")  # CuPy names a default one even if another did the writing
+    own_stream = named if named and named > _LAST_DEFAULT_STREAM else None
+    return _Array(array, address, shape, strides, dtype, not read_only, own_stream)
 
 
 def _dlpack_says_gpu(array: Any) -> bool:
@@ -322,6 +333,21 @@ def _has_gaps(dtype: Any) -> bool:
 # --- One transfer ---
 
 
+def _is_simple(host: Any) -> bool:
+    return type(host) is np.ndarray and host.flags.c_contiguous and host.dtype in _SIMPLE_DTYPES
+
+
+def _copy_simply(host: np.ndarray, device: _Array | None, upward: bool) -> bool:
+    """A short cut, since a `_Transfer` takes as long as copying a small array. False if unsure."""
+    if not device or device.strides or device.dtype is not host.dtype or device.shape != host.shape:
+        return False
+    if not (device.writable if upward else host.flags.writeable) or not host.size:
+        return False
+    span = packed_integers("q", (host.ctypes.data, device.address, host.nbytes, 1, 0, 0))
+    _copy(span, upward, None, device.stream)
+    return True
+
+
 class _Transfer:
     """Collects copies, and checks them all before `run` writes anything."""
 
@@ -336,7 +362,7 @@ class _Transfer:
         self.unpacking: dict[Any, tuple[Any, Any]] = {}  # a host array, and its values
         self.in_use: list[_Array] = []
         self.written_tensors: list[Any] = []
-        self.named_streams: set[int] = set()
+        self.named_streams: set[int | None] = set()
         self.results: dict[Any, tuple[Any, _Array]] = {}  # by source, so that they stay tied
 
     def add_upload(self, host: _Array, out: Any, keep_library: bool) -> Any:
@@ -367,15 +393,12 @@ class _Transfer:
             mark_as_changed = sys.modules["torch"].autograd.graph.increment_version
             for tensor in self.written_tensors:
                 mark_as_changed(tensor)
-        stream, named = self.handle, self.named_streams
-        # CuPy names a default stream even if another one did the writing.
-        if stream is None and len(named) == 1 and max(named) > _LAST_DEFAULT_STREAM:
-            stream = max(named)
+        stream = self.handle
+        if stream is None and len(self.named_streams) == 1:
+            [stream] = self.named_streams
         table = packed_integers("q", [*chain.from_iterable(self.spans.values())])
-        if table and (engine := _engine()):
-            _copy_natively(engine, table, self.upward, self.threads, stream)
-        else:
-            _copy_plainly(table, self.upward, stream)
+        if table:
+            _copy(table, self.upward, self.threads, stream)
         for destination, values in self.unpacking.values():
             _assign(destination, values)
 
@@ -400,7 +423,7 @@ class _Transfer:
         if not self.upward and host is not out:
             self.unpacking[key] = out.owner, host.owner
         self.in_use += host, device
-        self.named_streams.add(device.stream or 0)
+        self.named_streams.add(device.stream)
         if not isinstance(out.dtype, np.dtype):
             self.written_tensors.append(out.owner)
 
@@ -417,7 +440,7 @@ class _Transfer:
             return False
         self.spans[key := (there if self.upward else here, size)] = here, there, size, 1, 0, 0
         self.unpacking.pop(key, None)
-        self.named_streams.add(0)
+        self.named_streams.add(None)
         self.written_tensors.append(out)
         return True
 
@@ -491,10 +514,7 @@ class _Transfer:
         if dtype is not None:
             reversed_shape, steps = host.shape[::-1], host.strides
             is_fortran = steps and _is_c_order(reversed_shape, steps[::-1], dtype.itemsize)
-            with _using(_callers_context()):
-                from numba import cuda
-
-                return cuda.device_array(tuple(host.shape), dtype, order="F" if is_fortran else "C")
+            return _new_numba_array(tuple(host.shape), dtype, "F" if is_fortran else "C")
         torch = sys.modules["torch"]
         if self.handle is None:
             return torch.empty_like(host.owner, device="cuda")
@@ -510,6 +530,13 @@ class _Transfer:
             out = torch.empty_like(host.owner, device="cuda")
         out.record_stream(torch.cuda.current_stream(out.device))
         return out
+
+
+def _new_numba_array(shape: tuple[int, ...], dtype: np.dtype, order: str) -> Any:
+    with _using(_callers_context()):
+        from numba import cuda
+
+        return cuda.device_array(shape, dtype, order=order)
 
 
 def _keys(container: Any) -> Any:
@@ -548,12 +575,13 @@ def _stream_handle(stream: Any) -> int:
 # --- The engine ---
 
 
-def _copy_natively(
-    engine: Any, table: packed_integers, upward: bool, threads: int | None, stream: int | None
-) -> None:
-    if threads is None and (quota := min(_cpu_quotas(), default=_MOST_THREADS)) < _MOST_THREADS:
-        threads = min(quota, len(os.sched_getaffinity(0)))
-    count = min(threads or 0, _MOST_THREADS)
+def _copy(table: packed_integers, upward: bool, threads: int | None, stream: int | None) -> None:
+    """`table` is an array of `transfer_span`. With no stream, it waits for the whole context."""
+    if not (engine := _engine()):
+        return _copy_plainly(table, upward, stream)
+    if threads is None and (quotas := _cpu_quotas()) and min(quotas) < _MOST_THREADS:
+        threads = min(*quotas, len(os.sched_getaffinity(0)))
+    count = min(threads, _MOST_THREADS) if threads else 0
     options = _Options(stream, stream is not None, count, _PAUSE_AFTER_MS)
     call = engine.transfer_upload if upward else engine.transfer_download
     while (error := call(table.buffer_info()[0], len(table) // 6, options)) == _PAUSED:

@@ -23,7 +23,8 @@ def device_view(array: Any) -> Any:
     array = _as_numpy(array)
     if array.dtype.hasobject:
         raise TypeError("An array of Python objects cannot be used on a GPU.")
-    if not (array.dtype.isnative and array.flags.aligned):
+    is_native = array.dtype == array.dtype.newbyteorder("=")  # `isnative` skips array fields
+    if not (is_native and array.flags.aligned):
         raise ValueError("A kernel needs aligned elements in native byte order: copy the array.")
     if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
         raise ValueError("A broadcast array cannot be viewed: view the array that it repeats.")

@@ -59,6 +59,8 @@ def run(source, out, **options):
         (lambda: run(FOUR, np.zeros(4, "f4, f4")[["f0"]]), "gaps between its fields"),
         (lambda: run(FOUR[:3], FOUR[1:]), "overlap"),
         (lambda: run(FOUR, np.zeros(8)[::2]), "`out` must have rows, in C order"),
+        (lambda: run(np.zeros(4, [("x", ">f4", 2)]), FOUR), "native byte order"),
+        (lambda: zero_copy.device_view(np.zeros(4, [("x", ">f4", 2)])), "native byte order"),
         (lambda: run(FOUR, FOUR, chunk_bytes=0), "at least 1"),
     ],
 )
