@@ -122,11 +122,16 @@ def measure() -> dict[str, Any]:
 
     expected_rows = cuda.to_device(quarter(data).ravel())
 
+    def pack_into_cache(host: np.ndarray, out: Any) -> None:
+        """`pin_memory()` would pin a slice's gaps too."""
+        packed = torch.empty(host.shape, dtype=out.dtype, pin_memory=True)
+        out.copy_(packed.copy_(torch.from_numpy(host)), non_blocking=True)
+
     def send_slice(way: str, series: str, volume: np.ndarray) -> None:
         rows, flat = quarter(volume), device[: expected_rows.size]
         out = wraps.get(way.split()[-1], lambda array: array)(flat.reshape(rows.shape))
         start = time.perf_counter()
-        ways[way](rows, out)
+        (pack_into_cache if "tuned" in way else ways[way])(rows, out)
         driver.cuStreamSynchronize(0)
         samples[series, rows.nbytes].append(time.perf_counter() - start)
         rest_after(way)

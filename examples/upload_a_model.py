@@ -99,6 +99,14 @@ def measure() -> dict[str, Any]:
             torch._foreach_zero_(tensors)
         return took
 
+    def send_pinned(length: int) -> float:
+        """From a new allocation each time, since their speeds differ."""
+        source = torch.from_numpy(cuda.pinned_array(length, np.int16)).copy_(expected[:length])
+        took = take_turn("pinned", torch.Tensor.copy_, flat[:length], source, [flat[:length]])
+        del source
+        cuda.current_context().memory_manager.deallocations.clear()
+        return took
+
     for work, sizes in works.items():
         total = sum(sizes)
         parts = pinned[: total // 2].view(torch.bfloat16).split([size // 2 for size in sizes])
@@ -118,9 +126,8 @@ def measure() -> dict[str, Any]:
                     take_turn(way, copy, sources[:count], targets[:count], out[:count])
                 elif sum(series) < ENOUGH:
                     series.append(take_turn(way, copy, sources, targets, out))
-            whole = flat[: total // 2]  # one copy from pinned memory is the speed to aim for
-            took = take_turn("pinned", torch.Tensor.copy_, whole, pinned[: total // 2], [whole])
-            samples[f"{work}, pinned", total].append(took)
+            if work == "weights" and turn % 2:  # one copy from pinned memory: the speed to aim for
+                samples["weights, pinned", total].append(send_pinned(total // 2))
     timings = [dict(series=s, x=n, bytes=n, seconds=t) for (s, n), t in sorted(samples.items())]
     facts = {f"arrays, {work}": len(sizes) for work, sizes in works.items()}
     facts |= {f"smallest, {work}": min(sizes) for work, sizes in works.items()}

@@ -22,7 +22,8 @@ import sys
 import tempfile
 import warnings
 from array import array as packed_integers
-from collections.abc import Iterator, Sequence
+from collections import UserDict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -34,7 +35,7 @@ from cuda.bindings import driver
 _SHORTEST_ROW = 64  # bytes; an array with shorter ones is packed first
 _PAUSE_AFTER_MS = 200  # the engine then returns for a moment, so that Ctrl-C is heard
 _PAUSED, _MOST_THREADS, _LAST_DEFAULT_STREAM = -1, 16, 2
-_CONTAINERS = dict, list, tuple
+_CONTAINERS = list, tuple, Mapping
 _SIMPLE_DTYPES = frozenset(map(np.dtype, "?" + np.typecodes["AllInteger"] + "efdFD"))
 _NO_OUT: Any = object()
 
@@ -221,7 +222,7 @@ def _source_on_host(host: Any) -> _Array:
             raise TypeError("An array of Python objects cannot be used on a GPU.")
         # `isnative` overlooks a field that is itself an array.
         if (dtype.names or not dtype.isnative) and dtype != dtype.newbyteorder("="):
-            return _source_on_host(source.owner.astype(dtype.newbyteorder("=")))
+            return source._replace(dtype=dtype.newbyteorder("="))  # packing will convert it
     return source
 
 
@@ -232,8 +233,13 @@ def _refuse_losses(data: Any, dtype: np.dtype) -> None:
     if dtype.hasobject:
         return
     if isinstance(data, list | tuple):
-        exact = {"i": int, "u": int, "b": bool, "f": float, "c": complex}.get(dtype.kind)
-        parts: Any = (part for part in data if type(part) is not exact)
+        exact = dtype.type, {"b": bool, "f": float, "c": complex}.get(dtype.kind)
+        safe_ints = {"i": math.inf, "u": math.inf, "f": 2**53}.get(dtype.kind, -1)
+        parts: Any = (
+            part
+            for part in data
+            if type(part) not in exact and not (type(part) is int and abs(part) <= safe_ints)
+        )
     elif hasattr(data, "columns"):  # of pandas, Arrow or Polars
         columns = getattr(data, "itercolumns", None) or getattr(data, "iter_columns", None)
         parts = columns() if columns else (column for _, column in data.items())
@@ -360,7 +366,7 @@ class _Transfer:
         # These two are by destination, so that tied weights are written once.
         self.spans: dict[Any, Sequence[int]] = {}
         self.unpacking: dict[Any, tuple[Any, Any]] = {}  # a host array, and its values
-        self.in_use: list[_Array] = []
+        self.in_use: list[Any] = []
         self.written_tensors: list[Any] = []
         self.named_streams: set[int | None] = set()
         self.results: dict[Any, tuple[Any, _Array]] = {}  # by source, so that they stay tied
@@ -370,7 +376,7 @@ class _Transfer:
             out = self._new_on_gpu(host, keep_library)
         if not (device := _on_gpu(out, self.handle)):
             raise TypeError(f"`out` must be an array on the GPU, not {type(out).__name__}.")
-        self._add(host, device, device)
+        self._add(host, device, device, must_pack=host.dtype is not host.owner.dtype)
         return out
 
     def add_download(self, device: _Array, out: Any, keep_library: bool) -> Any:
@@ -384,6 +390,8 @@ class _Transfer:
         return out
 
     def run_on_tree(self, tree: Any, out: Any) -> Any:
+        if hasattr(tree, "state_dict") and not isinstance(tree, _CONTAINERS):
+            raise TypeError(f"Pass the {type(tree).__name__}'s `state_dict()`, not the object.")
         result = self._add_tree(tree, _NO_OUT if out is None else out, ())
         self.run()
         return result
@@ -396,6 +404,9 @@ class _Transfer:
         stream = self.handle
         if stream is None and len(self.named_streams) == 1:
             [stream] = self.named_streams
+        elif stream is None:  # waiting for the context would miss a stream of another GPU
+            for named in filter(None, self.named_streams):
+                _check(driver.cuStreamSynchronize(named))
         table = packed_integers("q", [*chain.from_iterable(self.spans.values())])
         if table:
             _copy(table, self.upward, self.threads, stream)
@@ -415,7 +426,9 @@ class _Transfer:
                     "make it contiguous."
                 )
             if self.upward:
-                _assign(packed.owner, host.owner)
+                stream = device.stream if self.handle is None else self.handle
+                with _after_earlier_work(device.address, stream):  # which may be writing `host`
+                    _assign(packed.owner, host.owner)
             host = packed
         key = out[1:5] if out.strides else (out.address, math.prod(out.shape) * out.dtype.itemsize)
         self.spans[key] = spans
@@ -442,6 +455,7 @@ class _Transfer:
         self.unpacking.pop(key, None)
         self.named_streams.add(None)
         self.written_tensors.append(out)
+        self.in_use.append(source)
         return True
 
     def _add_tree(self, tree: Any, out: Any, path: tuple[Any, ...]) -> Any:
@@ -466,11 +480,13 @@ class _Transfer:
             key: self._add_tree(tree[key], out if out is _NO_OUT else out[key], (*path, key))
             for key in keys
         }
-        same = tree if out is _NO_OUT else out
-        if isinstance(same, _CONTAINERS) and all(same[key] is items[key] for key in keys):
-            return same if same is out or isinstance(tree, tuple) else copy.copy(tree)
+        if isinstance(out, _CONTAINERS) and all(out[key] is items[key] for key in keys):
+            return out
         if isinstance(tree, tuple):
-            return getattr(tree, "_make", type(tree))(list(items.values()))
+            is_unchanged = all(map(operator.is_, tree, items.values()))
+            return tree if is_unchanged else getattr(tree, "_make", type(tree))([*items.values()])
+        if not isinstance(tree, dict | UserDict | list):  # frozen, or a file such as `np.load`'s
+            return items
         result = copy.copy(tree)  # keeps its class, and a state_dict's metadata
         for key, item in items.items():
             result[key] = item
@@ -493,18 +509,19 @@ class _Transfer:
             raise TypeError("`out` has None in the place of this array.")
         if out is not _NO_OUT:
             return add(source, out, True)
-        if source[1:5] not in self.results or not source.address:
-            self.results[source[1:5]] = add(source, None, True), source
-        return self.results[source[1:5]][0]
+        key = source[1:4], source.owner.dtype if self.upward else source.dtype
+        if key not in self.results or not source.address:
+            self.results[key] = add(source, None, True), source
+        return self.results[key][0]
 
     def _keep_in_place(self, leaf: Any, out: Any) -> Any:
         """For a leaf that does not cross the link, such as an optimiser's step on the CPU."""
         source, target = _on_host(leaf), _on_host(out)
-        if not target and not _on_gpu(out, self.handle):
+        if not (target or _keys(out) or _on_gpu(out, self.handle)):
             return leaf
         if not (source and target) or _is_tensor(leaf) != _is_tensor(out):
             verb = "upload" if self.upward else "download"
-            raise TypeError(f"`out` has an array here, but `tree` has none to {verb}.")
+            raise TypeError(f"`out` has more to fill here, but `tree` has no array to {verb}.")
         _check_match(source, target, target)
         self.unpacking[target[1:5]] = target.owner, source.owner
         return out
@@ -540,7 +557,7 @@ def _new_numba_array(shape: tuple[int, ...], dtype: np.dtype, order: str) -> Any
 
 
 def _keys(container: Any) -> Any:
-    if isinstance(container, dict):
+    if isinstance(container, Mapping):
         return container.keys()
     return range(len(container) if isinstance(container, _CONTAINERS) else 0)
 
@@ -608,7 +625,7 @@ def _engine() -> Any:
     """The compiled `transfer.c`, or None."""
     try:
         engine = _find_or_build(Path(__file__).resolve().with_name("transfer.c"))
-    except (OSError, subprocess.SubprocessError) as error:
+    except (OSError, subprocess.SubprocessError, NameError) as error:  # a notebook has no file
         _warn_once(f"transfer.c could not be built ({getattr(error, 'stderr', None) or error})")
         return None
     for call in (engine.transfer_upload, engine.transfer_download):
@@ -685,16 +702,7 @@ def _warn_once(cause: str) -> None:
 def _copy_plainly(table: Sequence[int], upward: bool, stream: int | None) -> None:
     for at in range(0, len(table), 6):
         host, device, size, rows, host_pitch, device_pitch = table[at : at + 6]
-        with _owner_of(device) as context:
-            carrier = stream or 0
-            if stream is not None:
-                _check(driver.cuStreamSynchronize(stream))
-            is_foreign = carrier > _LAST_DEFAULT_STREAM and (
-                int(_check(driver.cuStreamGetCtx(stream))) != int(context)
-            )
-            if stream is None or is_foreign:
-                carrier = 0
-                _check(driver.cuCtxSynchronize())
+        with _after_earlier_work(device, stream) as carrier:
             for row in range(rows):
                 here, there = host + row * host_pitch, device + row * device_pitch
                 _copy_row(here, there, size, upward, carrier)
@@ -719,12 +727,12 @@ def _copy_row(host: int, device: int, size: int, upward: bool, stream: int) -> N
 
 
 @contextmanager
-def _owner_of(address: int) -> Iterator[Any]:
-    """Memory from a pool belongs to a GPU, and not to a context."""
+def _after_earlier_work(address: int, stream: int | None) -> Iterator[int]:
+    """Waits as the engine does, in the context that owns the address. Gives a stream to copy on."""
     names = driver.CUpointer_attribute
     error, context = driver.cuPointerGetAttribute(names.CU_POINTER_ATTRIBUTE_CONTEXT, address)
     with ExitStack() as stack:
-        if error or not int(context):
+        if error or not int(context):  # memory from a pool belongs to a GPU, not to a context
             error, gpu = driver.cuPointerGetAttribute(
                 names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
             )
@@ -733,7 +741,15 @@ def _owner_of(address: int) -> Iterator[Any]:
             context = _check(driver.cuDevicePrimaryCtxRetain(gpu))
             stack.callback(driver.cuDevicePrimaryCtxRelease, gpu)
         stack.enter_context(_using(context))
-        yield context
+        if stream is not None:
+            _check(driver.cuStreamSynchronize(stream))
+        if stream is None or (
+            stream > _LAST_DEFAULT_STREAM
+            and int(_check(driver.cuStreamGetCtx(stream))) != int(context)
+        ):
+            stream = 0
+            _check(driver.cuCtxSynchronize())
+        yield stream
 
 
 def _fail(error: Any) -> None:

@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from stand_in import MiB, copy_snippet, import_copy, noise, same
+from stand_in import SNIPPETS, Bindings, MiB, copy_snippet, import_copy, noise, same
 
 pytestmark = pytest.mark.xdist_group("stand-in")
 
@@ -206,3 +206,11 @@ def test_without_the_c_file_it_copies_plainly_and_warns_once(reader):
     reader.source.unlink()
     (warning,) = reader.warnings_of_a_fresh_start()
     assert "transfer.c" in warning and "No such file" in warning
+
+
+def test_pasted_into_a_notebook_it_warns_and_copies(gpus):
+    cell = {"__name__": __name__}
+    exec((SNIPPETS / "transfer.py").read_text(), cell)
+    cell["driver"] = Bindings(gpus)
+    with pytest.warns(RuntimeWarning, match="plain, slower copies"):
+        assert same(cell["download"](gpus.holding(DATA)), DATA)

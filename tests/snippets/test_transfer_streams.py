@@ -92,3 +92,20 @@ def test_the_callers_context_is_kept_and_retains_are_balanced(transfer, gpus, da
         assert same(transfer.download(device), data)
         assert transfer.driver.cuCtxGetCurrent()[1] == callers
         assert gpus.alive() == {"pushed_contexts": 1}
+
+
+@pytest.mark.parametrize("view", [lambda a: a[::2], lambda a: a.view(">u2")], ids=["gaps", "order"])
+def test_a_source_is_packed_only_after_the_stream_has_written_it(transfer, gpus, view):
+    stream, host = gpus.stream(), np.zeros_like(SMALL)
+    gpus.pin(host)
+    device = gpus.blank_like(view(host).astype(view(host).dtype.newbyteorder("=")))
+    gpus.write_late(stream, SimpleNamespace(memory=host), SMALL)
+    transfer.upload(view(host), device, stream=stream)
+    assert device.memory.tolist() == view(SMALL).tolist()
+
+
+def test_a_tree_waits_for_a_stream_of_another_gpu_that_one_array_names(transfer, gpus):
+    stream = gpus.stream(1)
+    tree = [gpus.blank_like(SMALL, stream=stream), gpus.holding(SMALL)]
+    gpus.write_late(stream, tree[0], SMALL)
+    assert all(same(each, SMALL) for each in transfer.download_all(tree))

@@ -1,6 +1,7 @@
 """`upload_all` and `download_all`."""
 
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_a_tied_source_fills_every_destination(engine, gpus):
         (B, lambda like: [B], r"tree\['b'\]\[0\]: `out` must be an array on the GPU"),
         (B, lambda like: [], r"Only one of `tree` and `out` has \['b'\]\[0\]"),
         (B, lambda like: [like(B), 1], r"Only one of `tree` and `out` has \['b'\]\[1\]"),
-        (5, lambda like: [like(B)], r"tree\['b'\]\[0\]: `out` has an array here"),
+        (5, lambda like: [like(B)], r"tree\['b'\]\[0\]: `out` has more to fill here"),
         (np.array([None]), lambda like: [like(B)], r"tree\['b'\]\[0\]: .*Python objects"),
         (np.ma.array(B), lambda like: [like(B)], r"tree\['b'\]\[0\]: The mask"),
     ],
@@ -126,3 +127,26 @@ def test_a_tree_may_span_gpus(transfer, gpus):
     arrays = [noise(90_000, seed=n) for n in range(8)]
     out = [gpus.blank_like(arrays[0], gpu=n // 2 % 2, pool=n % 3 == 0) for n in range(8)]
     assert described(transfer.download_all(transfer.upload_all(arrays, out))) == described(arrays)
+
+
+def test_any_mapping_is_walked(engine, gpus, tmp_path):
+    np.savez(tmp_path / "weights.npz", a=A, b=B)
+    with np.load(tmp_path / "weights.npz") as file:
+        for tree, kind in [(file, dict), (UserDict(a=A, b=B), UserDict)]:
+            sent, out = engine.upload_all(tree), {"a": gpus.blank_like(A), "b": gpus.blank_like(B)}
+            assert type(sent) is kind and engine.upload_all(tree, out) is out
+            assert all(same(t["a"].memory, A) and same(t["b"].memory, B) for t in (sent, out))
+
+
+def test_what_holds_arrays_out_of_reach_is_not_passed_off_as_sent(engine, gpus):
+    with pytest.raises(TypeError, match="no array to upload"):
+        engine.upload_all(SimpleNamespace(a=A), {"a": gpus.blank_like(A)})
+    with pytest.raises(TypeError, match="state_dict"):
+        engine.upload_all(SimpleNamespace(state_dict=dict))
+
+
+def test_one_memory_in_two_byte_orders_is_not_tied(engine):
+    views = [B, B.view(B.dtype.newbyteorder())]
+    assert [each.memory.tolist() for each in engine.upload_all(views)] == [
+        v.tolist() for v in views
+    ]
