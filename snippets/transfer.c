@@ -71,7 +71,7 @@ enum {
   PLAIN_DOWN = 128 * KiB,
 
   SLOT = 4 * MiB,
-  CACHED_SLOTS = 3,  // few enough to stay in the shared cache
+  CACHED_SLOTS = 4,  // few enough to stay in the shared cache
   USUAL_SLOTS = 8,   // more than the cores' own caches hold, which the GPU is slow to reach into
   MOST_SLOTS = 12,   // for a new array, whose pieces are huge pages
 
@@ -82,7 +82,8 @@ enum {
   MOST_BATCHES = 8,
 
   BYTES_PER_THREAD = 64 * KiB,
-  USUAL_THREADS = 12,
+  UPLOAD_THREADS = 14,
+  DOWNLOAD_THREADS = 12,
   MOST_THREADS = 16,   // for a new array, whose page faults are more work to share
   AWAKE_NS = 1000000,  // after its last piece, since waking costs more than a small copy does
 };
@@ -553,13 +554,14 @@ static size_t count_threads(const job *job, int asked) {
   if (asked > 0 || useful == 1) return min(useful, max((size_t)asked, 1));
   cpu_set_t cores;  // too small only for a machine that has cores to spare
   if (!sched_getaffinity(0, sizeof cores, &cores)) useful = min(useful, (size_t)CPU_COUNT(&cores));
-  return job->piece == HUGE_PAGE ? useful : min(useful, USUAL_THREADS);
+  if (job->piece == HUGE_PAGE) return useful;
+  return min(useful, job->upward ? UPLOAD_THREADS : DOWNLOAD_THREADS);
 }
 
 // For the caller whose turn it is. Leaves `*moved` at 0 if there is no ring.
 static int copy_through_ring(job *job, transfer_options *options, size_t *moved) {
   size_t end = lay_out(job), threads = count_threads(job, options->threads);
-  job->through_cache = job->upward && has_cldemote && threads >= 8 && end > SLOT;
+  job->through_cache = job->upward && has_cldemote && threads >= 10 && end > SLOT;
   int error = 0;
   pool.has_job = true;
   start_workers(threads - 1);
