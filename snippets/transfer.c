@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
   void *stream;
   int use_stream;      // wait for `stream` and copy on it; otherwise wait for the whole context
-  int threads;         // counting the caller; by default one for each core, up to 12 or 16
+  int threads;         // counting the caller; by default one for each core, within a limit
   int pause_after_ms;  // then return TRANSFER_PAUSED; the same arguments carry on from there
   int refusal;         // set to CUDA's error if no memory could be pinned, and copies were plain
   size_t moved;        // how far a paused transfer has come
@@ -71,7 +71,7 @@ enum {
   PLAIN_DOWN = 128 * KiB,
 
   SLOT = 4 * MiB,
-  CACHED_SLOTS = 4,  // few enough to stay in the shared cache
+  CACHED_SLOTS = 4,  // for an upload through the shared cache, which must hold them
   USUAL_SLOTS = 8,   // more than the cores' own caches hold, which the GPU is slow to reach into
   MOST_SLOTS = 12,   // for a new array, whose pieces are huge pages
 

@@ -100,6 +100,9 @@ def test_every_real_page_builds_unmeasured(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+NEED_PYTORCH = "pytorch_pin_memory", "gpu_waits_for_data", "upload_a_model"
+
+
 def fill_in_the_real_pages_for_a_small_machine(folder, on):
     """It has little memory, no nvcc, no peers to compare with, and a user who may not mlock."""
     record = fullest_record()
@@ -108,7 +111,7 @@ def fill_in_the_real_pages_for_a_small_machine(folder, on):
         if result.twin:
             result.twin.outcome, result.twin.runs = "not applicable", []
     for name, result in record.examples.items():
-        for run in result.runs if name not in ("pytorch_pin_memory", "gpu_waits_for_data") else []:
+        for run in result.runs if name not in NEED_PYTORCH else []:
             run.facts = {key: run.facts[key] for key in run.facts if not peer.search(key)}
             run.timings = [timing for timing in run.timings if not peer.search(timing.series)]
     for run in record.examples["pinned_vs_pageable"].runs:
@@ -120,8 +123,7 @@ def fill_in_the_real_pages_for_a_small_machine(folder, on):
     for run in [*record.examples["fast_upload"].runs, *record.examples["slow_download"].runs]:
         run.facts["array bytes"] = 2**26
         for timing in run.timings:
-            timing.x = 2**24 if re.match(r"CPU|\d cores|first", timing.series) else timing.x
-            timing.x = 2**26 if timing.series == "copying alone" else timing.x
+            timing.x = 2**24 if re.match(r"CPU|\d cores|first|.*(slice|tensor)", timing.series) else timing.x
         run.timings = [t for t in run.timings if t.x <= 2**26]
     storage.save(record, folder / "mine.json")
     book = Book(Project(ROOT), [folder / "mine.json"])
