@@ -76,7 +76,7 @@ static void require_equal(const char *arrived, const std::vector<char> &data) {
 // --- The experiment ---
 
 static void with_transfer(bool upward, char *host, char *device, size_t bytes) {
-  transfer_span span = {host, device, bytes, 1, 0, 0};  // one row; pass more spans for more arrays
+  transfer_span span = {host, device, bytes, 1, 0, 0};  // one array, as one row
   int error = upward ? transfer_upload(&span, 1, NULL) : transfer_download(&span, 1, NULL);
   if (error) {
     fprintf(stderr, "transfer.c: CUDA's driver gave the error %d\n", error);

@@ -66,10 +66,11 @@ def with_one_thing_wrong(figures, claim):
 
 
 def with_one_strategy_wrong(figures):
-    """In the profile or in the timed workloads, one strategy is far faster; or all of them are."""
-    for side, name in itertools.product(["runs", "profile_runs"], ["", *TITLES]):
+    """In the profile or in the timed workloads, one strategy or all are far faster or slower."""
+    sides, names = ["runs", "profile_runs"], ["", *TITLES]
+    for factor, side, name in itertools.product([1e-3, 1e3], sides, names):
         changed = [
-            Run(run.facts, [slowed(t, 1e-3) if name in t.series else t for t in run.timings])
+            Run(run.facts, [slowed(t, factor) if name in t.series else t for t in run.timings])
             for run in getattr(figures, side)
         ]
         yield dataclasses.replace(figures, **{side: changed})

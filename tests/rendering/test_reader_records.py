@@ -123,7 +123,11 @@ def fill_in_the_real_pages_for_a_small_machine(folder, on):
     for run in [*record.examples["fast_upload"].runs, *record.examples["slow_download"].runs]:
         run.facts["array bytes"] = 2**26
         for timing in run.timings:
-            timing.x = 2**24 if re.match(r"CPU|\d cores|first|.*(slice|tensor)", timing.series) else timing.x
+            timing.x = (
+                2**24
+                if re.match(r"CPU|\d cores|first|.*(slice|tensor)", timing.series)
+                else timing.x
+            )
         run.timings = [t for t in run.timings if t.x <= 2**26]
     storage.save(record, folder / "mine.json")
     book = Book(Project(ROOT), [folder / "mine.json"])
