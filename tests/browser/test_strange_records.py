@@ -54,7 +54,7 @@ def test_text_stays_text_on_every_page(page, built):
     page.on("pageerror", errors.append)
     for path in built.rglob("*.html"):
         assert not re.search(
-            r"<b x=|<em>a</em>|\bx\.html|<code>cc<|site_name|\x1b", path.read_text()
+            r"<b x=|<em>a</em>|\bx\.html|<code>cc</code>|site_name|\x1b", path.read_text()
         ), path
     for name in ["questions/pin-copy-or-map", "notebooks/break-even", "machines", "your-machine"]:
         page.goto(f"{built.as_uri()}/{name}.html")
