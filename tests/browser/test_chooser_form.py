@@ -52,6 +52,12 @@ def test_the_form_predicts_what_was_checked_and_shows_the_code_that_was_timed(pa
         assert [*map(ast.dump, bodies[0])] == [*map(ast.dump, bodies[1])]
 
 
+def test_a_listing_names_both_halves_of_a_snippet(page, form):
+    for way in ("upload", "download"):
+        links = page.locator(f"#threads-{way} .byline a").all_text_contents()
+        assert links == ["transfer.py", "transfer.c"]
+
+
 def test_each_listing_imports_what_it_uses(page, form):
     listings = page.locator(".strategy code").all_text_contents()
     assert len(listings) == 2 * len(TITLES)

@@ -22,7 +22,7 @@ def listings(example: Example) -> str:
             modules = {each.module for each in imports}
             links = [
                 f"[{text(file.name)}](../{snippet_page(file)})"
-                for file in example.snippets
+                for file in example.files_beside
                 if file.stem in modules
             ]
             beside = f"It needs {' and '.join(links)} beside it.\n{{ .byline }}" if links else ""
