@@ -274,11 +274,15 @@ static uint64_t now(void) {
   return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
 }
 
-// Yielding lets a thread with work to do have the core, when there are too few.
-static void wait_a_moment(void) {
+static void spin_a_moment(void) {
 #ifdef __x86_64__
   for (int i = 0; i < 16; i++) _mm_pause();
 #endif
+}
+
+// Yielding lets a thread with work to do have the core, when there are too few.
+static void wait_a_moment(void) {
+  spin_a_moment();
   sched_yield();
 }
 
@@ -336,9 +340,10 @@ static bool copy_next_piece(void) {
     for (size_t size; at < last; at += size) {
       size_t offset = each->offset + at - each->position;
       char *host = address_of(span->host, span->host_pitch, span, offset);
-      size = min(last - at, span->row_bytes - offset % span->row_bytes);
+      size = min(min(last - at, LARGEST_PIECE), span->row_bytes - offset % span->row_bytes);
       if (job->upward) copy_bytes(in_ring(job, at), host, size, job->through_cache);
-      else copy_bytes(host, in_ring(job, at), size, false);
+      else if (job->piece != HUGE_PAGE) copy_bytes(host, in_ring(job, at), size, false);
+      else memcpy(host, in_ring(job, at), size);  // Linux has just cleared it, in this core's cache
     }
   }
 #ifdef __x86_64__
@@ -478,7 +483,7 @@ static size_t lay_out(job *job) {
   job->piece = power_of_two(job->bytes / 100, SMALLEST_PIECE, LARGEST_PIECE);
   size_t end = 0;
   for (part *each = job->parts; each < job->parts + job->count; each++) {
-    if (!job->upward && job->bytes >= 16 * HUGE_PAGE && lacks_pages(each)) {
+    if (!job->upward && job->bytes >= 8 * HUGE_PAGE && lacks_pages(each)) {
       uintptr_t host = (uintptr_t)each->span->host + each->offset;
       end += (host - host % 256 - end) % HUGE_PAGE;  // so that a piece is one huge page
       job->piece = HUGE_PAGE, each->joins_previous = false;
@@ -535,8 +540,13 @@ static int pump(job *job, size_t *end) {
       if (!error && needs_events) error = cuEventRecord(*event, job->stream);
       queued = next;
       if (now() > job->deadline) total = max(offered, queued);
-    } else if ((job->piece == HUGE_PAGE && landed < queued) || !copy_next_piece()) {
-      wait_a_moment();  // over a huge piece, the caller would leave the others without work
+      continue;
+    }
+    // Over a huge piece, the caller would leave many others without work.
+    bool must_stay = job->piece == HUGE_PAGE && landed < queued && pool.wanted >= 1 << 3;
+    if (must_stay || !copy_next_piece()) {
+      if (copied < offered) wait_a_moment();
+      else spin_a_moment();  // for the GPU: on a crowded core, a yield would leave the link idle
     }
   }
   uint64_t taken = atomic_exchange(&pool.next, pool.limit);  // after an error, drops the rest
