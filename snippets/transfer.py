@@ -502,7 +502,7 @@ class _Transfer:
             if not _dlpack_says_gpu(leaf) and out is _NO_OUT:  # only JAX may write its arrays
                 return jax.device_put(leaf, jax.local_devices(backend="gpu")[0]).block_until_ready()
             source = None if _dlpack_says_gpu(leaf) else _source_on_host(leaf)
-        if not source:
+        if not source or (self.upward and not source.shape and _on_host(out)):
             return leaf if out is _NO_OUT or out is leaf else self._keep_in_place(leaf, out)
         add = self.add_upload if self.upward else self.add_download
         if out is None:

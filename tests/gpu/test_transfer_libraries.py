@@ -156,7 +156,7 @@ def test_a_bfloat16_transformer_gives_the_same_logits(torch):
     assert all(torch.equal(back[name], state[name]) for name in state)
 
 
-def test_an_optimisers_state_goes_into_the_same_buffers_twice(torch):
+def test_an_optimisers_state_goes_into_the_same_buffers_twice_and_comes_back(torch):
     weight = torch.nn.Parameter(torch.ones(100_000, device="cuda"))
     optimiser, saved = torch.optim.Adam([weight]), None
     for step in (1, 2):
@@ -167,6 +167,11 @@ def test_an_optimisers_state_goes_into_the_same_buffers_twice(torch):
     assert state["exp_avg"] is before["state"][0]["exp_avg"]
     assert torch.equal(state["exp_avg"], optimiser.state[weight]["exp_avg"].cpu())
     assert state["step"] == 2
+    state["step"] = state["step"].clone()  # it passed through, so it is still the optimiser's own
+    optimiser.step()
+    upload_all(saved, optimiser.state_dict())
+    assert torch.equal(optimiser.state[weight]["exp_avg"].cpu(), state["exp_avg"])
+    assert optimiser.state[weight]["step"] == 2
 
 
 def test_many_small_tensors_from_the_caching_allocator(torch):

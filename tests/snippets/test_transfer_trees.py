@@ -81,6 +81,12 @@ def test_out_is_paired_by_key_and_other_leaves_come_from_the_tree(engine, gpus):
     assert described(result) == described({"a": A, "step": C, "epoch": 2})
 
 
+def test_a_scalar_that_out_keeps_on_the_host_is_filled_there(engine, gpus):
+    out = {"step": np.array(0.0), "on the GPU": gpus.blank_like(np.array(0.0))}
+    assert engine.upload_all({"step": np.array(7.0), "on the GPU": np.array(8.0)}, out) is out
+    assert out["step"] == 7 and out["on the GPU"].memory == 8
+
+
 def test_a_tied_source_fills_every_destination(engine, gpus):
     out = engine.upload_all([A, A], [gpus.blank_like(A), gpus.blank_like(A)])
     assert same(out[0].memory, A) and same(out[1].memory, A)
