@@ -64,7 +64,7 @@ def pin_in_place(host: np.ndarray, out: Any) -> None:
 # --- Sweeps and bookkeeping ---
 
 ROUNDS = 5
-ENOUGH = 0.15  # seconds of samples, after which a slow contender sits out
+ENOUGH = 0.15  # seconds, in three samples or more, after which a slow contender sits out
 WARMED = "upload_all|tuned: PyTorch|new"  # the ways that keep buffers
 # A layer of a transformer with 2,048 features: two norms, attention, and a gated block.
 LAYER_KIB = [4, 4, 8192, 1024, 1024, 8192, 22528, 22528, 22528]
@@ -123,8 +123,9 @@ def measure() -> dict[str, Any]:
                 series = samples[f"{work}, {way}", total]
                 if not turn:
                     count = None if re.search(WARMED, way) else 2
-                    take_turn(way, copy, sources[:count], targets[:count], out[:count])
-                elif sum(series) < ENOUGH:
+                    for _ in range(4 if "JAX" in way else 1):  # it is slow for several calls
+                        take_turn(way, copy, sources[:count], targets[:count], out[:count])
+                elif len(series) < 3 or sum(series) < ENOUGH:
                     series.append(take_turn(way, copy, sources, targets, out))
             if work == "weights" and turn % 2:  # one copy from pinned memory: the speed to aim for
                 samples["weights, pinned", total].append(send_pinned(total // 2))
