@@ -542,7 +542,7 @@ static int pump(job *job, size_t *end) {
       if (now() > job->deadline) total = max(offered, queued);
       continue;
     }
-    // Over a huge piece, the caller would leave many others without work.
+    // With four workers or more, they would run out of work while the caller copied a huge piece.
     bool must_stay = job->piece == HUGE_PAGE && landed < queued && pool.wanted >= 1 << 3;
     if (must_stay || !copy_next_piece()) {
       if (copied < offered) wait_a_moment();
