@@ -44,16 +44,20 @@ window.Ranking = ({ pages, synonyms }, relatedWords) => {
   const synonymOf = new Map(
     synonyms.flatMap((group) => group.map((each) => [words(each).map(stem).join(" "), `=${words(group[0]).join("")}`])),
   );
+  const opensPhrase = new Set([...synonymOf.keys()].map((phrase) => phrase.split(" ")[0]));
 
   // What a page or a query is matched on: stems, whole identifiers, synonyms, and pairs of them.
   function terms(text) {
-    const all = words(text);
+    const written = tokens(text);
+    const all = written.flatMap(parts);
     const stems = all.map(stem);
-    const found = tokens(text).filter((each) => parts(each).length > 1).map(identifier);
+    const found = written.filter((each) => parts(each).length > 1).map(identifier);
     const inOrder = [];
     stems.forEach((own, at) => {
-      const phrases = [2, 3].map((length) => synonymOf.get(stems.slice(at, at + length).join(" ")));
-      found.push(...phrases.filter((each, index) => each && at + 2 + index <= stems.length));
+      for (const length of opensPhrase.has(own) ? [2, 3] : []) {
+        const phrase = synonymOf.get(stems.slice(at, at + length).join(" "));
+        if (phrase && at + length <= stems.length) found.push(phrase);
+      }
       if (isTelling(all[at])) inOrder.push(synonymOf.get(own) ?? own);
     });
     return [...found, ...inOrder, ...pairs(inOrder)];
@@ -95,27 +99,42 @@ window.Ranking = ({ pages, synonyms }, relatedWords) => {
 
   const rarity = (count, total) => Math.log(1 + (total - count + 0.5) / (count + 0.5));
 
-  // What each term earns each document. The fields are scored apart, since a word that every page
-  // uses somewhere still says much in a title.
-  const earnings = new Map();
-  const within = (map, key) => map.get(key) ?? map.set(key, new Map()).get(key);
-  const add = (map, key, amount) => map.set(key, (map.get(key) ?? 0) + amount);
-  const kindWeight = (term) => (term.includes(" ") ? PAIR_WEIGHT : 1);
-  for (const [field, weight] of Object.entries(WEIGHTS)) {
-    const found = new Map(documents.map((each) => [each, (each.fields[field] ?? []).flatMap(terms)]));
-    const lengths = [...found.values()].map(({ length }) => length).filter(Boolean);
-    const usual = lengths.reduce((sum, each) => sum + each, 0) / lengths.length;
-    const counts = new Map();
-    for (const [each, own] of found) for (const term of own) add(within(counts, term), each, 1);
-    for (const [term, holders] of counts) {
-      const most = weight * kindWeight(term) * rarity(holders.size, documents.length);
-      for (const [each, count] of holders) {
-        const half = SATURATION * (1 - LENGTH_PENALTY + (LENGTH_PENALTY * found.get(each).length) / usual);
-        add(within(earnings, term), each, (each.weight * most * count) / (count + half));
+  // The fields are scored apart, since a word that every page uses somewhere still says much in a title.
+  const vocabulary = new Set();
+  const fields = Object.entries(WEIGHTS).map(([field, weight]) => {
+    const [lengths, uses] = [new Map(), new Map()]; // a term's uses name a document once for each
+    for (const each of documents) {
+      const found = (each.fields[field] ?? []).flatMap(terms);
+      if (found.length) lengths.set(each, found.length);
+      for (const term of found) {
+        if (!uses.has(term)) {
+          uses.set(term, []);
+          vocabulary.add(term);
+        }
+        uses.get(term).push(each);
       }
     }
-  }
-  const worth = (term) => kindWeight(term) * rarity(earnings.get(term).size, documents.length);
+    return { weight, lengths, uses, usual: [...lengths.values()].reduce((sum, each) => sum + each, 0) / lengths.size };
+  });
+
+  const add = (map, key, amount) => map.set(key, (map.get(key) ?? 0) + amount);
+  const kindWeight = (term) => (term.includes(" ") ? PAIR_WEIGHT : 1);
+
+  // What a term earns each document. Working it out for every term would delay the first search.
+  const earnings = remembering((term) => {
+    const earned = new Map();
+    for (const { weight, lengths, uses, usual } of fields) {
+      const holders = new Map();
+      for (const each of uses.get(term) ?? []) add(holders, each, 1);
+      const most = weight * kindWeight(term) * rarity(holders.size, documents.length);
+      for (const [each, count] of holders) {
+        const half = SATURATION * (1 - LENGTH_PENALTY + (LENGTH_PENALTY * lengths.get(each)) / usual);
+        add(earned, each, (each.weight * most * count) / (count + half));
+      }
+    }
+    return earned;
+  });
+  const worth = (term) => kindWeight(term) * rarity(earnings(term).size, documents.length);
 
   // --- The ways to match ---
 
@@ -166,7 +185,7 @@ window.Ranking = ({ pages, synonyms }, relatedWords) => {
     return errors.sort((a, b) => end(b) - end(a)).flat();
   }
 
-  const isKnown = (word) => terms(word).some((term) => earnings.has(term));
+  const isKnown = (word) => terms(word).some((term) => vocabulary.has(term));
 
   // A word that the site lacks may be two run together, as "cudagraph" is.
   function pulledApart(word) {
@@ -179,20 +198,20 @@ window.Ranking = ({ pages, synonyms }, relatedWords) => {
   function askedTerms(query) {
     const last = tokens(query).at(-1)?.toLowerCase() ?? "";
     const isBegun = (term) => term.startsWith(last) && !term.includes(" ");
-    const begun = last.length > 2 && !isKnown(last) ? [...earnings.keys()].filter(isBegun) : [];
+    const begun = last.length > 2 && !isKnown(last) ? [...vocabulary].filter(isBegun) : [];
     const whole = begun.length ? query : tokens(query).map(pulledApart).join(" ");
-    return [...new Set([...terms(whole), ...begun])].filter((term) => earnings.has(term));
+    return [...new Set([...terms(whole), ...begun])].filter((term) => vocabulary.has(term));
   }
 
   // An identifier that no page declares leads to the pages that have it whole.
   function mentioning(query) {
     const name = query.match(/^(?:\w+\.)*(\w+)(\(.*)?$/)?.[1] ?? "";
-    return parts(name).length > 1 && earnings.has(identifier(name)) ? bestFirst(sharingWords([identifier(name)])) : [];
+    return parts(name).length > 1 && vocabulary.has(identifier(name)) ? bestFirst(sharingWords([identifier(name)])) : [];
   }
 
   function sharingWords(asked) {
     const scores = new Map();
-    for (const term of asked) for (const [each, earned] of earnings.get(term)) add(scores, each, earned);
+    for (const term of asked) for (const [each, earned] of earnings(term)) add(scores, each, earned);
     return scores;
   }
 
