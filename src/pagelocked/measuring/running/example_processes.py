@@ -101,7 +101,8 @@ class ExampleProcesses(ExitStack):
     def _worker(self, turn: int) -> process.Child:
         if turn not in self._workers:
             module = [sys.executable, "-m", "pagelocked.measuring.running.worker"]
-            command = [*module, str(self.example.script), str(self._ready_file(turn))]
+            files = map(str, [self.example.script, self._ready_file(turn)])
+            command = [*module, *files, *self.example.declared.peers]
             child = process.Child(command, self._gpu.env, self._folder)
             self._workers[turn] = self.enter_context(child)
         return self._workers[turn]

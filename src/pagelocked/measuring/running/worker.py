@@ -12,8 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pagelocked.sources.scripts import Example
-
 
 def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
@@ -31,9 +29,9 @@ def load_script(script: Path) -> ModuleType:
         sys.dont_write_bytecode = usual
 
 
-def load_libraries(example: Example, module: ModuleType) -> None:
+def load_libraries(peers: list[str], module: ModuleType) -> None:
     """None of this makes a context. What fails here is for the script to meet, and to judge."""
-    for peer in example.declared.peers:
+    for peer in peers:
         with suppress(Exception):
             importlib.import_module(peer)
     if cuda := sys.modules.get("numba.cuda"):
@@ -45,12 +43,12 @@ def load_libraries(example: Example, module: ModuleType) -> None:
                 cuda.compile_ptx(lambda: None, (), cc=(7, 5))  # loads the compiler
 
 
-def main(script: Path, ready: Path) -> None:
+def main(script: Path, ready: Path, peers: list[str]) -> None:
     with os.fdopen(os.dup(1), "w") as channel:
         os.dup2(2, 1)  # whatever the script prints must not mix with its result
         try:
             module = load_script(script)
-            load_libraries(Example(script), module)
+            load_libraries(peers, module)
             ready.touch()
             sys.stdin.read()
             json.dump(module.measure(), channel, default=plain)
@@ -59,5 +57,5 @@ def main(script: Path, ready: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
     os._exit(0)  # unloading PyTorch alone takes a second
