@@ -6,13 +6,14 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import require
 
-# No imitation GPU, and no new process or frame for each page.
+# No imitation GPU, no new process or frame for each page, and no optimising of short scripts.
 LESS_WORK = [
     "--disable-gpu",
     "--disable-software-rasterizer",
     "--disable-site-isolation-trials",
     "--disable-features=RenderDocument,PaintHolding,BackForwardCache,ProactivelySwapBrowsingInstance",
     "--force-prefers-reduced-motion",
+    "--js-flags=--no-maglev --no-turbofan",
 ]
 
 
@@ -28,10 +29,27 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    context = browser.new_context()
-    yield context.new_page()
-    context.close()
+def new_page(browser):
+    """For a test that adds scripts, routes, listeners or tabs, or that goes back in the history."""
+    with browser.new_context() as context:
+        yield context.new_page()
+
+
+@pytest.fixture(scope="session")
+def kept_page(browser):
+    return browser.new_page()
+
+
+@pytest.fixture
+def page(kept_page):
+    """Kept from test to test, since a new one takes half as long again to load a page."""
+    size = kept_page.viewport_size
+    yield kept_page
+    if kept_page.url != "about:blank":
+        kept_page.evaluate("localStorage.clear()")  # the theme keeps the chosen tabs there
+    kept_page.goto("about:blank")
+    kept_page.set_viewport_size(size)
+    kept_page.emulate_media(color_scheme="light")
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +67,6 @@ def served(site):
         server.shutdown()
 
 
-@pytest.fixture(params=["disk", "sub-path"])
+@pytest.fixture(scope="module", params=["disk", "sub-path"])
 def base(request, site, served):
     return f"{site.as_uri()}/" if request.param == "disk" else served

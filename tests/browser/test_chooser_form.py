@@ -1,7 +1,9 @@
 """The chooser's form, in a real browser, served and from disk."""
 
 import ast
+import functools
 import itertools
+import json
 import re
 import runpy
 from urllib.parse import parse_qsl, urlsplit
@@ -24,6 +26,8 @@ from pagelocked.records.figures import Figures
 from pagelocked.rendering.pages.listings import where_it_ran
 from pagelocked.sources.gpu_checks import GPU_BLOCK, block_id
 
+pytestmark = pytest.mark.xdist_group("chooser")  # so that one worker loads the form and sweeps it
+
 PAGE, SCRIPT = "questions/pin-copy-or-map", ROOT / "examples/pin_copy_or_map.py"
 BOOK = real_book()
 RESULTS = BOOK.shipped_results(f"{PAGE}.md")
@@ -32,18 +36,26 @@ SOURCES = dict(zip(LIBRARIES, [*BLOCKS, SCRIPT.read_text()], strict=True))
 on_each_machine = pytest.mark.parametrize("result", RESULTS, ids=lambda each: each.file.label)
 
 # Many workloads in one call, since typing each would take minutes.
-TRY_EACH = """workloads => workloads.map(fields => {
+TRY_EACH = """workloads => JSON.stringify(JSON.parse(workloads).map(fields => {
   const form = document.getElementById("chooser");
   for (const [name, value] of Object.entries(fields)) form.elements[name].value = value;
+  history.replaceState = () => {}; // a browser rations these
   form.dispatchEvent(new Event("input"));
+  delete history.replaceState;
   const all = selector => [...document.querySelectorAll(selector)];
   return {
     seconds: Object.fromEntries(all("#choice tbody tr").map(({dataset}) => [dataset.strategy, dataset.seconds])),
-    listing: all(".strategy").find(each => !each.hidden)?.id,
+    listing: all(".strategy").find(each => !each.hidden)?.id ?? null,
     page: all("#choice [role=status] a")[0].getAttribute("href"),
     text: document.getElementById("choice").textContent,
   };
-})"""  # noqa: E501
+}))"""  # noqa: E501
+# On the form's page, this returns to the bare address as the back button would.
+START_AGAIN = """address => {
+  if (!location.href.startsWith(address)) return false;
+  history.replaceState(null, "", address);
+  return dispatchEvent(new Event("popstate"));
+}"""
 
 
 def body(source, name):
@@ -64,6 +76,11 @@ def as_fields(workload, part=WHOLE, library="numba"):
     )
 
 
+def try_each(page, workloads):
+    """As text, since Playwright is slow to carry thousands of small values."""
+    return json.loads(page.evaluate(TRY_EACH, json.dumps(workloads)))
+
+
 def values(page):
     return page.evaluate("Object.fromEntries(new FormData(document.getElementById('chooser')))")
 
@@ -79,17 +96,41 @@ def address_bar(page):
     return address
 
 
-@pytest.fixture
-def address(page, base):
+@pytest.fixture(scope="module")
+def page(browser):
+    """It stays on the form from test to test, since this is the slowest page to load."""
+    with browser.new_context() as context:
+        yield context.new_page()
+
+
+@pytest.fixture(scope="module")
+def address(base):
+    return f"{base}{PAGE}.html"
+
+
+@pytest.fixture(autouse=True)
+def no_script_fails(request):
     errors = []
-    page.on("pageerror", errors.append)
-    yield f"{base}{PAGE}.html"
+    page = request.getfixturevalue("new_page" if "new_page" in request.fixturenames else "page")
+
+    def note(error):
+        errors.append(error)
+
+    page.on("pageerror", note)
+    yield
+    page.remove_listener("pageerror", note)
     assert errors == []
+
+
+def open_form(page, address):
+    if not page.evaluate(START_AGAIN, address):
+        page.goto(address)
+    address_bar(page)
 
 
 @pytest.fixture
 def form(page, address):
-    page.goto(address)
+    open_form(page, address)
 
     def fill(**fields):
         for name, value in fields.items():
@@ -104,21 +145,21 @@ def form(page, address):
     return fill
 
 
-@pytest.fixture
-def sweep(page, form):
+@pytest.fixture(scope="module")
+def sweep(page, address):
     """Gives each of many workloads on a machine, with what the form says of it."""
+    parts = [Part(), Part(1 / 2), Part(1 / 64), Part(1 / 64, True), Part(1 / 2, True)]
+    sizes = [2**10, 2**16, 2**18, 2**20, 3 * 2**22, 2**30, 70 * 2**30, 100 * 2**30]
+    workloads = itertools.product(sizes, DIRECTIONS, [1, 100], [0, 1])
+    cases = [*itertools.product(itertools.starmap(Workload, workloads), parts, LIBRARIES)]
 
-    def run(result):
-        parts = [Part(), Part(1 / 2), Part(1 / 64), Part(1 / 64, True), Part(1 / 2, True)]
-        sizes = [2**10, 2**16, 2**18, 2**20, 3 * 2**22, 2**30, 70 * 2**30, 100 * 2**30]
-        workloads = itertools.product(sizes, DIRECTIONS, [1, 100], [0, 1])
-        cases = [*itertools.product(itertools.starmap(Workload, workloads), parts, LIBRARIES)]
-        fields = [as_fields(*case) for case in cases]
-        form(machine=result.file.label)
-        page.evaluate("history.replaceState = () => {}")  # a browser rations these
-        return zip(cases, page.evaluate(TRY_EACH, fields), strict=True)
+    @functools.cache
+    def run(machine):
+        open_form(page, address)
+        shown = try_each(page, [as_fields(*case) | {"machine": machine} for case in cases])
+        return [*zip(cases, shown, strict=True)]
 
-    return run
+    return lambda result: run(result.file.slug)
 
 
 # --- The predictions ---
@@ -129,7 +170,7 @@ def test_the_form_predicts_what_was_checked_and_shows_the_code_that_was_timed(pa
     form(machine=result.file.label)
     timed = runpy.run_path(str(SCRIPT))["STRATEGIES"]
     cases = Chooser(result.figures).cases()
-    every = page.evaluate(TRY_EACH, [as_fields(case.workload) for case in cases])
+    every = try_each(page, [as_fields(case.workload) for case in cases])
     for case, shown in zip(cases, every, strict=True):
         assert {k: float(v) for k, v in shown["seconds"].items()} == pytest.approx(case.predicted)
         assert shown["text"].startswith(TITLES[case.pick])
@@ -213,6 +254,7 @@ def test_a_listing_names_all_that_it_needs(page, form):
 
 
 def test_a_result_can_be_shared_and_reloaded(page, form, address):
+    page.reload()
     assert address_bar(page) == address
     machine = RESULTS[-1].file
     fields = dict(library="cupy", size="1.5", unit="GiB", direction="download", transfers="7")
@@ -227,6 +269,7 @@ def test_a_result_can_be_shared_and_reloaded(page, form, address):
     for each in (page, other):
         assert (values(each), advice(each)) == (fields, said)
         assert each.locator(".strategy:visible").get_attribute("id").startswith("cupy")
+    other.close()
 
 
 def test_a_link_names_its_machine_whatever_the_order_or_the_case(page, address):
@@ -236,17 +279,17 @@ def test_a_link_names_its_machine_whatever_the_order_or_the_case(page, address):
         assert not page.locator("#choice .notice").is_visible()
 
 
-def test_the_rest_of_the_address_and_the_back_button_are_left_alone(page, address):
-    page.goto(f"{address}?h=pin&from=mail&size=3#what-to-do")
-    entries = page.evaluate("history.length")
-    page.locator("[name=size]").fill("4")
-    assert re.search(r"\?h=pin&from=mail&size=4&.*#what-to-do$", address_bar(page))
-    assert page.evaluate("history.length") == entries
-    page.evaluate("location.hash = 'why'")
-    page.locator("[name=size]").fill("5")
-    assert re.search(r"&size=5&.*#why$", address_bar(page))
-    page.go_back()
-    page.wait_for_function("document.getElementById('chooser').elements.size.value === '4'")
+def test_the_rest_of_the_address_and_the_back_button_are_left_alone(new_page, address):
+    new_page.goto(f"{address}?h=pin&from=mail&size=3#what-to-do")
+    entries = new_page.evaluate("history.length")
+    new_page.locator("[name=size]").fill("4")
+    assert re.search(r"\?h=pin&from=mail&size=4&.*#what-to-do$", address_bar(new_page))
+    assert new_page.evaluate("history.length") == entries
+    new_page.evaluate("location.hash = 'why'")
+    new_page.locator("[name=size]").fill("5")
+    assert re.search(r"&size=5&.*#why$", address_bar(new_page))
+    new_page.go_back()
+    new_page.wait_for_function("document.getElementById('chooser').elements.size.value === '4'")
 
 
 def test_a_value_that_a_link_cannot_give_is_named_with_what_replaced_it(page, form, address):
@@ -375,15 +418,15 @@ def test_an_array_too_large_to_copy_or_to_pin_goes_in_pieces(page, form):
     assert not page.locator(".strategy:visible, #choice .winner").count()
 
 
-def test_an_array_too_large_only_for_the_gpu_is_mapped(page, address):
+def test_an_array_too_large_only_for_the_gpu_is_mapped(new_page, address):
     shrink = """const parse = JSON.parse;
     JSON.parse = (...given) => {
       const data = parse(...given);
       data?.machines?.forEach(({ room }) => { room.copy = 2 ** 33; });
       return data;
     };"""  # no shipped GPU has less than half of its host's RAM
-    page.add_init_script(shrink)
-    page.goto(f"{address}?size=20&unit=GiB")
-    assert advice(page).startswith(TITLES["map"])
-    assert "Only mapping can take this array whole" in advice(page)
-    assert "extrapolated" in advice(page)
+    new_page.add_init_script(shrink)
+    new_page.goto(f"{address}?size=20&unit=GiB")
+    assert advice(new_page).startswith(TITLES["map"])
+    assert "Only mapping can take this array whole" in advice(new_page)
+    assert "extrapolated" in advice(new_page)

@@ -1,6 +1,7 @@
 """What every page of the real site must be. Each visit makes all the checks that it can."""
 
 import gzip
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,16 @@ CLASHING_TEXTS = """charts => charts.flatMap(chart => {
   const meet = (a, b) => a.left < b.right + 1 && b.left < a.right + 1 && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
   return boxes.filter(([, box], at) => outside(box) || boxes.slice(0, at).some(([, other]) => meet(box, other))).map(([text]) => text);
 })"""  # noqa: E501
+COUNT_SHOWN = """nodes => nodes.filter(node => {
+  const { width, height } = node.getBoundingClientRect();
+  return width * height && node.checkVisibility({ visibilityProperty: true });
+}).length"""
+TEXTS = "nodes => nodes.map(node => node.textContent)"
+
+
+def of_all(page, selector, script):
+    """As a locator's `evaluate_all`, which would first load a large library into each page."""
+    return page.evaluate(f"query => ({script})([...document.querySelectorAll(query)])", selector)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +86,9 @@ def visit(page, base, name, theme, rules=None):
     for listener in listeners.items():
         page.on(*listener)
     page.goto(f"{base}{name}.html")
-    assert page.locator("body").get_attribute("data-md-color-scheme") == theme
+    assert page.evaluate("document.body.dataset.mdColorScheme") == theme
     assert_fits(page)
+    page.evaluate("thinTokens()")  # before they are laid out
     page.evaluate(OPEN_EVERYTHING)
     assert_fits(page)
     faults = page.evaluate("audit", rules)
@@ -89,24 +101,24 @@ def visit(page, base, name, theme, rules=None):
 
 def assert_charts_are_readable(page):
     """Labelled axes, any ceiling, a table of the numbers, and no text overlapping or cut off."""
-    for chart in page.locator(".chart").evaluate_all(DESCRIBE_CHARTS):
+    for chart in of_all(page, ".chart", DESCRIBE_CHARTS):
         assert chart["next"]
         assert {"Speed (GB/s)", "Time", "Measured time"} & {*chart["texts"]}
         assert "Speed (GB/s)" not in chart["texts"] or " limit" in "".join(chart["texts"])
-    page.add_style_tag(content=".tabbed-block { display: block !important }")
-    assert page.locator(".chart > svg").evaluate_all(CLASHING_TEXTS) == []
+    of_all(page, ".tabbed-block", "tabs => tabs.forEach(tab => tab.style.display = 'block')")
+    assert of_all(page, ".chart > svg", CLASHING_TEXTS) == []
 
 
 def assert_the_code_is_what_was_measured(page, site, question):
     example = question.example
     files = [path for path in (example.script, example.twin) if path]
-    shown = page.locator("details .script pre > code").all_text_contents()
+    shown = of_all(page, "details .script pre > code", TEXTS)
     assert shown == [path.read_text() for path in files]
-    parts = page.locator(".experiment pre > code").all_text_contents()
+    parts = of_all(page, ".experiment pre > code", TEXTS)
     for part, whole, file in zip(parts, shown, files, strict=True):
         marked = [whole.splitlines()[number - 1] for number in experiment_lines(file)]
         assert part.strip() == "\n".join(marked).strip()
-    links = page.locator("a[download]").evaluate_all("links => links.map(link => link.href)")
+    links = of_all(page, "a[download]", "links => links.map(link => link.href)")
     assert links == [(site / path.relative_to(ROOT)).as_uri() for path in files]
     assert [(site / path.relative_to(ROOT)).read_text() for path in files] == shown
     for result in BOOK.shipped_results(question.page):
@@ -124,16 +136,20 @@ def test_these_are_all_the_pages_and_they_have_charts(site):
     assert sum(html.count('<figure class="chart"') for html in built.values()) > 25 * machines
 
 
+@pytest.mark.xdist_group("desk")
 @pytest.mark.parametrize("part", [".script span.mi", "article td:last-child", ".md-nav__link"])
 def test_the_audit_finds_one_faint_text_among_many_like_it(tabs, served, part):
+    """Though the page has just passed, so that the tab knows all its other looks."""
     page = tabs["desk"]
-    page.goto(f"{served}questions/pinned-vs-pageable.html")
+    visit(page, served, "questions/pinned-vs-pageable", "slate", RULES_OF_LOOKS)
+    page.reload()
     page.evaluate(OPEN_EVERYTHING)
     faint = "node => { node.className += ' x'; node.style = 'color: #333; transition: none' }"
     page.locator(f"{part}:visible").last.evaluate(faint)
     assert [rule for rule, _ in page.evaluate("audit()")] == ["color-contrast"]
 
 
+@pytest.mark.xdist_group("phone")
 @each_page
 def test_a_page_from_disk_on_a_phone(tabs, site, name):
     visit(tabs["phone"], f"{site.as_uri()}/", name, "default")
@@ -142,6 +158,7 @@ def test_a_page_from_disk_on_a_phone(tabs, site, name):
         assert_the_code_is_what_was_measured(tabs["phone"], site, question)
 
 
+@pytest.mark.xdist_group("desk")
 @each_page
 def test_a_page_under_a_sub_path_in_the_dark(tabs, served, name):
     visit(tabs["desk"], served, name, "slate", None if name in EACH_LAYOUT else RULES_OF_LOOKS)
@@ -151,15 +168,14 @@ def test_a_page_under_a_sub_path_in_the_dark(tabs, served, name):
 def test_a_page_without_javascript(tabs, site, name):
     page = tabs["no script"]
     page.goto(f"{site.as_uri()}/{name}.html")
-    assert page.locator("article h1").is_visible()
+    shown = partial(of_all, page, script=COUNT_SHOWN)
+    assert shown("article h1") == 1
     assert_fits(page)
     if f"{name}.md" in BOOK.questions:
         for part in (".answer", ".claims", ".experiment", ".whole-file > summary"):
-            assert page.locator(f"{part}:visible").count(), part
-        assert not page.locator(".script:visible").count()
-    assert (
-        page.locator(".tabbed-block:visible").count() == page.locator(".tabbed-set:visible").count()
-    )
+            assert shown(part), part
+        assert not shown(".script")
+    assert shown(".tabbed-block") == shown(".tabbed-set")
 
 
 def test_the_chooser_without_javascript(tabs, site):

@@ -7,17 +7,17 @@ HOME = "# Home\n\n{% if repository %}Run `git clone {{ repository }}`.{% endif %
 
 
 @pytest.mark.parametrize("given", [ADDRESS, f"{ADDRESS}/", f"{ADDRESS}.git"])
-def test_an_address_gives_links_and_no_request(page, demo, monkeypatch, given):
+def test_an_address_gives_links_and_no_request(new_page, demo, monkeypatch, given):
     monkeypatch.setenv("REPO_URL", given)
     (demo.root / "docs/index.md").write_text(HOME)
     assert demo.faults() == []
     assert f"git clone {ADDRESS}<" in demo.built("index.html")
     assert 'rel="edit"' not in demo.built("machines.html")  # it has no file to edit
     requests = []
-    page.route("https://**", lambda route: (requests.append(route.request.url), route.abort()))
-    page.goto((demo.root / "site/questions/demo.html").as_uri(), wait_until="networkidle")
-    assert page.get_by_role("link", name="Get the code").get_attribute("href") == ADDRESS
-    edit = page.locator("[rel=edit]").get_attribute("href")
+    new_page.route("https://**", lambda route: (requests.append(route.request.url), route.abort()))
+    new_page.goto((demo.root / "site/questions/demo.html").as_uri(), wait_until="networkidle")
+    assert new_page.get_by_role("link", name="Get the code").get_attribute("href") == ADDRESS
+    edit = new_page.locator("[rel=edit]").get_attribute("href")
     assert edit == f"{ADDRESS}/edit/main/docs/questions/demo.md"
     assert requests == []
 

@@ -222,16 +222,16 @@ def test_a_tracebacks_frames_do_not_change_what_is_found(search):
     assert framed == bare
 
 
-def test_one_click_leads_from_a_pasted_error_to_its_fix_on_a_phone(page, base):
+def test_one_click_leads_from_a_pasted_error_to_its_fix_on_a_phone(new_page, base):
     requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.set_viewport_size(PHONE)
-    page.goto(f"{base}questions/uva.html")
-    open_search(page)
-    page.keyboard.insert_text("part or all of the requested memory range is already mapped")
-    page.locator("#search a", has=page.locator("code")).first.click()
-    page.wait_for_url(f"{base}{ERRORS}#already-registered-already-mapped-712")
-    fix = page.locator("article p", has_text="Register the whole buffer once").bounding_box()
+    new_page.on("request", lambda request: requests.append(request.url))
+    new_page.set_viewport_size(PHONE)
+    new_page.goto(f"{base}questions/uva.html")
+    open_search(new_page)
+    new_page.keyboard.insert_text("part or all of the requested memory range is already mapped")
+    new_page.locator("#search a", has=new_page.locator("code")).first.click()
+    new_page.wait_for_url(f"{base}{ERRORS}#already-registered-already-mapped-712")
+    fix = new_page.locator("article p", has_text="Register the whole buffer once").bounding_box()
     assert 0 < fix["y"] < fix["y"] + fix["height"] < PHONE["height"]
     assert [url for url in requests if not url.startswith((base, "data:"))] == []
 
