@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -24,6 +25,23 @@ int cuGetProcAddress_v2(const char *name, void **function, int v, unsigned long 
   return 0;
 }
 """
+
+
+def pytest_configure(config):
+    """Only in xdist's workers, so that the tests on a GPU run in an ordinary Python."""
+    if hasattr(config, "workerinput"):
+        import shared_work  # it needs MkDocs' libraries, which a machine that measures may lack
+
+        gc.set_threshold(50_000)
+        shared_work.share()
+        paths = [str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin
+
+
+def pytest_collection_finish(session):
+    if hasattr(session.config, "workerinput"):
+        gc.freeze()  # or each collection would walk through all that the tests have imported
 
 
 @pytest.fixture

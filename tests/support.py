@@ -139,7 +139,8 @@ def run_here(*arguments, cwd):
     """As `python("-m", "pagelocked", ...)`, but in this process, where MkDocs is loaded already."""
 
     def run_mkdocs(project, scratch, records):
-        return strict.faults_of_build(project.root, scratch / "site", records)
+        out, *records = (path.absolute() for path in [scratch / "site", *records])
+        return strict.faults_of_build(project.root, out, records)
 
     output = io.StringIO()
     with (

@@ -9,6 +9,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from support import ROOT, SNIPPETS, python
 
+pytestmark = pytest.mark.xdist_group("packaging")  # groups start first, and this one is long
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)

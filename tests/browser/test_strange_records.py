@@ -4,13 +4,13 @@ import html
 import re
 
 import pytest
-from support import ROOT, fullest_record, machine, made_up_profile, made_up_run, python, saved
+from support import ROOT, fullest_record, machine, made_up_profile, made_up_run, run_here, saved
 
 from pagelocked.records import storage
 from pagelocked.records.schema import FORMAT, Link, Record
 from pagelocked.sources.project import Project
 
-pytestmark = pytest.mark.xdist_group("strange")  # so that one worker builds their site
+pytestmark = pytest.mark.xdist_group("real builds")  # they share their charts
 
 NASTY = '../../</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`cc`\x1b[2J\n--8<-- "mkdocs.yml"'
 
@@ -45,23 +45,23 @@ def built(tmp_path_factory):
     ]
     files = [saved(record, folder / f"{index}.json") for index, record in enumerate(records)]
     options = [part for file in files for part in ("--record", file)]
-    done = python("-m", "pagelocked", "build", *options, cwd=folder)
+    done = run_here("build", *options, cwd=folder)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 1), done.stdout
     return folder / "site"
 
 
-def test_text_stays_text_on_every_page(page, built):
+def test_text_stays_text_on_every_page(new_page, built):
     errors = []
-    page.on("pageerror", errors.append)
+    new_page.on("pageerror", errors.append)
     for path in built.rglob("*.html"):
         assert not re.search(
             r"<b x=|<em>a</em>|\bx\.html|<code>cc</code>|site_name|\x1b", path.read_text()
         ), path
     for name in ["questions/pin-copy-or-map", "notebooks/break-even", "machines", "your-machine"]:
-        page.goto(f"{built.as_uri()}/{name}.html")
+        new_page.goto(f"{built.as_uri()}/{name}.html")
         assert (
             '</script><b x="1">{{ 7*7 }}$\\x$ *a* [l](x.md)|`cc`'
-            in page.locator("article").text_content()
+            in new_page.locator("article").text_content()
         )
     assert errors == []
 

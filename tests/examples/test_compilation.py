@@ -148,11 +148,11 @@ def test_the_kernel_of_copy_blocks_compiles_for_each_word(sm, monkeypatch):
 @pytest.mark.parametrize("twin", TWINS, ids=lambda path: path.stem)
 def test_a_twin_compiles_and_links(twin, tmp_path):
     nvcc = require(twins.find_nvcc(), "nvcc")
-    for capability in (7.5, 8.7, 9.0) if "__global__" in twin.read_text() else (9.0,):
-        program = tmp_path / twin.stem
-        subprocess.run(twins.compile_command(nvcc, twin, capability, program), check=True)
-        assert program.read_bytes().startswith(b"\x7fELF")
-        program.unlink()
+    program, older = tmp_path / twin.stem, (75, 87) if "__global__" in twin.read_text() else ()
+    # In one command, so that the host's half is compiled once.
+    others = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in older]
+    subprocess.run([*twins.compile_command(nvcc, twin, 9.0, program), *others], check=True)
+    assert program.read_bytes().startswith(b"\x7fELF")
 
 
 def test_the_tegra_twin_suits_a_tk1(tmp_path):

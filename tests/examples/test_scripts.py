@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import functools
 import mmap
 import os
 import re
@@ -21,6 +22,11 @@ from pagelocked.sources.scripts import Example, experiment_lines
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 
 
+@functools.cache
+def parsed(script):
+    return ast.parse(script.read_text())
+
+
 def test_all_scripts_end_with_the_same_footer():
     footers = {
         script.read_text().partition('\nif __name__ == "__main__":\n')[2] for script in SCRIPTS
@@ -33,7 +39,7 @@ def test_all_scripts_end_with_the_same_footer():
     "helper", ["size_that_fits", "mapping_name", "on_cores", "random_data", "ram_held"]
 )
 def test_a_helper_that_scripts_repeat_is_the_same_in_each(helper):
-    functions = [node for script in SCRIPTS for node in ast.parse(script.read_text()).body]
+    functions = [node for script in SCRIPTS for node in parsed(script).body]
     assert (
         len({ast.unparse(node) for node in functions if getattr(node, "name", "") == helper}) == 1
     )
@@ -51,14 +57,12 @@ def test_the_helper_for_peers_differs_only_where_jax_needs_more():
 def test_a_script_imports_only_what_its_reader_has(script):
     beside = {snippet.stem for snippet in Example(script).snippets}
     assert third_party_imports(script) <= {"numpy", "numba", "cuda", *beside}
-    assert all(f"{name}.py" in ast.get_docstring(ast.parse(script.read_text())) for name in beside)
+    assert all(f"{name}.py" in ast.get_docstring(parsed(script)) for name in beside)
 
 
 @each_script
 def test_a_script_declares_its_peers_and_a_numpy_that_works(script):
-    calls = re.findall(
-        r"(?:optional|installed)(?:\(|, \[)(.*?)[])]", ast.unparse(ast.parse(script.read_text()))
-    )
+    calls = re.findall(r"(?:optional|installed)(?:\(|, \[)(.*?)[])]", ast.unparse(parsed(script)))
     used = {name for arguments in calls for name in re.findall(r"'(\w+)'", arguments)}
     assert {*Example(script).declared.peers} == used
     block = re.match(r"(?s)# /// script\n(.*?)# ///\n", script.read_text())[1]
@@ -82,13 +86,13 @@ BEAR_A_REFUSAL = {
 
 @each_script
 def test_a_script_declares_that_it_registers_unless_it_bears_a_refusal(script):
-    registers = bool(re.search(REGISTERS, ast.unparse(ast.parse(script.read_text()))))
+    registers = bool(re.search(REGISTERS, ast.unparse(parsed(script))))
     assert Example(script).declared.registers == (registers and script.stem not in BEAR_A_REFUSAL)
 
 
 @each_script
 def test_a_script_leads_with_its_experiment(script):
-    lines, tree = experiment_lines(script), ast.parse(script.read_text())
+    lines, tree = experiment_lines(script), parsed(script)
     defined = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     assert defined[0].lineno in lines
     assert next(node for node in defined if node.name == "measure").lineno > lines[-1]
@@ -99,15 +103,18 @@ def test_experiments_are_short():
     assert long == ["libraries.py"]  # it has the same calls in four libraries
 
 
-# Forks for each script, since loading numba afresh would take most of the time.
+# Forks for each script and leaves at once, since loading and unloading numba would take the time.
 RUN_EACH = """
 import os, runpy, sys, numba.cuda
 for script in sys.argv[1:]:
     if not os.fork():
         sys.path[0] = os.path.dirname(script)
-        runpy.run_path(script, run_name="__main__")
-        sys.exit()
-    print(os.path.basename(script), os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except SystemExit as refusal:
+            print(os.path.basename(script), refusal.code, flush=True)
+        os._exit(0)
+    os.wait()
 """
 
 
@@ -120,7 +127,7 @@ def test_each_script_alone_refuses_the_simulator_in_one_line(tmp_path):
     env = {"NUMBA_ENABLE_CUDASIM": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = python("-c", RUN_EACH, *copies, cwd=tmp_path, env=env)
     refusal = "The simulator is on: unset NUMBA_ENABLE_CUDASIM."
-    assert done.stdout == "".join(f"{refusal}\n{script.name} 1\n" for script in SCRIPTS)
+    assert done.stdout == "".join(f"{script.name} {refusal}\n" for script in SCRIPTS)
 
 
 def test_a_script_in_a_checkout_finds_its_snippet():
@@ -170,7 +177,7 @@ def test_away_from_linux_a_script_loads_and_says_if_it_is_not_applicable(script,
         for name in filter(re.compile(names).fullmatch, dir(module)):
             monkeypatch.delattr(module, name)
     measure = runpy.run_path(str(script))["measure"]
-    body = ast.parse(script.read_text()).body
+    body = parsed(script).body
     code = "".join(ast.unparse(n) for n in body if getattr(n, "name", "") != "size_that_fits")
     if re.search(LINUX_ONLY, code) and script.stem not in PORTABLE:
         assert list(measure()) == ["not_applicable"]

@@ -97,6 +97,7 @@ def test_llms_txt_warns_of_an_unmeasured_answer(demo):
     assert "Because. No GPU has run this page's script" in demo.built("llms.txt")
 
 
+@pytest.mark.xdist_group("real builds")
 def test_every_real_page_builds_unmeasured(tmp_path):
     for part in ("docs", "examples", "snippets", "results"):
         shutil.copytree(ROOT / part, tmp_path / part)
@@ -149,6 +150,7 @@ def fill_in_the_real_pages_for_a_small_machine(folder, on):
     return pages
 
 
+@pytest.mark.xdist_group("real builds")
 def test_an_ordinary_readers_machine_leads_every_real_page(tmp_path):
     virtual = machine(label="Mine", link=None, virtual=True)  # as the one behind its numbers is
     pages = fill_in_the_real_pages_for_a_small_machine(tmp_path, virtual)
@@ -156,6 +158,7 @@ def test_an_ordinary_readers_machine_leads_every_real_page(tmp_path):
     assert leads == {"Mine"}
 
 
+@pytest.mark.xdist_group("real builds")
 def test_a_jetsons_record_fills_in_the_tegra_page(tmp_path):
     orin = machine(integrated=True, link=None, compute_capability=8.7)
     pages = fill_in_the_real_pages_for_a_small_machine(tmp_path, orin)

@@ -5,7 +5,10 @@ import mmap
 import os
 import pathlib
 import platform
+import runpy
 import shutil
+
+runpy.run_path(str(pathlib.Path(__file__).parents[2] / "quick_start/sitecustomize.py"))
 
 HOST = json.loads(os.environ["STAND_IN_HOST"])
 read_text, disk_usage = pathlib.Path.read_text, shutil.disk_usage
