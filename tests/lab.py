@@ -3,7 +3,9 @@
 import textwrap
 
 import msgspec
-from support import ROOT, eventually, machine, python
+import pytest
+from measure_without_gpu import stand_in
+from support import ROOT, eventually, machine, python, run_here
 
 from pagelocked.records import storage
 
@@ -27,8 +29,16 @@ class Lab:
         source = f"{metadata}{imports}def measure():\n{textwrap.indent(body, '    ')}\n"
         (self.root / f"examples/{name}.py").write_text(source)
 
-    def measure(self, *arguments, env=None, **options):
-        return python(*COMMAND, *arguments, cwd=self.root, env=self.env | (env or {}), **options)
+    def measure(self, *arguments, env=None):
+        """The runner is in this process. The scripts get their own, as always."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (self.env | (env or {})).items():
+                patch.setenv(name, value)
+            stand_in(patch.setattr)
+            return run_here("measure", *arguments, cwd=self.root)
+
+    def measure_in_a_process(self, *arguments, **options):
+        return python(*COMMAND, *arguments, cwd=self.root, env=self.env, **options)
 
     def results(self):
         return storage.load(self.out).examples

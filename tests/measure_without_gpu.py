@@ -17,9 +17,12 @@ def probe(env, *arguments):
     return {"count": 3, "machine": machine, "versions": versions, "can_register": True}
 
 
-chosen_gpu._probe = probe
-runner.PROFILE = Example(Path(os.environ["FAKE_PROFILE"]))
-schedule.examples_at_once = lambda _: int(os.environ.get("FAKE_AT_ONCE", "5"))
+def stand_in(replace=setattr):
+    replace(chosen_gpu, "_probe", probe)
+    replace(runner, "PROFILE", Example(Path(os.environ["FAKE_PROFILE"])))
+    replace(schedule, "examples_at_once", lambda _: int(os.environ.get("FAKE_AT_ONCE", "5")))
+
 
 if __name__ == "__main__":
+    stand_in()
     cli.main()

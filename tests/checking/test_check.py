@@ -68,7 +68,7 @@ def test_the_commands_that_it_advises_run_as_typed_and_settle_its_complaints(dem
     check = ["check", "--release", *([record] if record and " " in record else [])]
     commands = set(re.findall(r"run `([^`]+)`", demo.pagelocked(*check).stdout))
     assert len(commands) >= 2
-    (demo.root / "sitecustomize.py").write_text("import measure_without_gpu")
+    (demo.root / "sitecustomize.py").write_text("import measure_without_gpu as m; m.stand_in()")
     env = os.environ | lab.env | {"PYTHONPATH": f"{demo.root}:{ROOT / 'tests'}"}
     for command in commands:
         done = subprocess.run(command, shell=True, cwd=demo.root, env=env, capture_output=True)

@@ -90,7 +90,7 @@ cudaError_t cudaMallocManaged(void **, size_t, unsigned);
 
 
 def find_kernels():
-    """Each kernel's name, with the source that defines it and runs nothing."""
+    """Each kernel's name, with the code that defines it and runs nothing."""
     files = [*SCRIPTS, *GPU_TESTS, PROFILE.script, *ROOT.glob("docs/notebooks/*.py")]
     sources = [(file.name, file.read_text()) for file in files]
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
@@ -104,7 +104,7 @@ def find_kernels():
             tree.body = [node for node in tree.body if isinstance(node, definitions)]
         for node in ast.walk(tree):
             if any("cuda.jit" in ast.unparse(each) for each in getattr(node, "decorator_list", [])):
-                yield f"{file}:{node.name}", ast.unparse(tree)
+                yield f"{file}:{node.name}", compile(tree, "<kernel>", "exec")
 
 
 KERNELS = dict(find_kernels())

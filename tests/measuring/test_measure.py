@@ -33,7 +33,7 @@ def is_gone(pid):
 
 def test_an_example_runs_in_three_fresh_processes(lab):
     lab.script("demo", 'print("noise")\nreturn {"facts": {"pid": os.getpid()}}')
-    assert lab.measure("--out", lab.out, "--label", "Desk").returncode == 0
+    assert lab.measure_in_a_process("--out", lab.out, "--label", "Desk").returncode == 0
     record = storage.load(lab.out)
     assert len({run.facts["pid"] for run in record.examples["demo"].runs}) == 3
     assert (record.machine.label, record.profile.outcome) == ("Desk", "measured")
@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_the_record_as_it_was(lab):
     before = lab.out.read_bytes()
     lab.script("large", "return {'facts': {str(n): n for n in range(999)}}")
     limit = (len(before) + 100,) * 2
-    done = lab.measure(
+    done = lab.measure_in_a_process(
         "large",
         "--out",
         lab.out,
@@ -126,7 +126,7 @@ def test_a_full_disk_leaves_the_record_as_it_was(lab):
     ids=lambda value: ascii(value)[:30],
 )
 def test_bad_input_gets_one_line(lab, arguments, message):
-    done = lab.measure(*arguments)
+    done = lab.measure_in_a_process(*arguments)
     assert done.returncode == 1
     (line,) = done.stdout.splitlines()
     assert message in line
