@@ -30,7 +30,7 @@ def browser():
 
 @pytest.fixture
 def new_page(browser):
-    """For a test that adds scripts, routes, listeners or tabs, or that goes back in the history."""
+    """For a test that adds scripts, routes, listeners or tabs, or that counts the history."""
     with browser.new_context() as context:
         yield context.new_page()
 

@@ -70,6 +70,16 @@ def test_untimed_scripts_keep_within_the_processes_that_there_is_room_for(demo, 
     assert max(sum(a["loaded"] <= b["end"] <= a["end"] for a in runs) for b in runs) <= most
 
 
+def test_declared_peers_are_loaded_before_a_script_measures(demo):
+    script = (
+        '# /// script\n# tool.pagelocked.peers = ["absent", "colorsys"]\n# ///\n'
+        "import sys\n"
+        "def measure(): return {'facts': {'loaded': 'colorsys' in sys.modules}}\n"
+    )
+    results = measured(demo, a=script, b=script.partition("# ///\n")[2])
+    assert [results[name].runs[0].facts["loaded"] for name in "ab"] == [True, False]
+
+
 def test_a_timing_taken_beside_others_is_refused(demo):
     result = json.dumps({"timings": [{"series": "a", "x": 1, "bytes": 1, "seconds": [1]}]})
     script = f"{UNTIMED}def measure(): return {result}\n"
